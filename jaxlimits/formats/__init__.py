@@ -1,0 +1,1 @@
+"""Readers that turn pyhf workspaces and Combine datacards into models."""

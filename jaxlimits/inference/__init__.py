@@ -1,0 +1,1 @@
+"""Posteriors as weighted nuisance points, with the signal integrated out at each."""

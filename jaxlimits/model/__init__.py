@@ -1,0 +1,1 @@
+"""Models: their description, and the pure JAX functions made from it."""

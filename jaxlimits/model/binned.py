@@ -1,0 +1,115 @@
+"""The binned Poisson likelihood (eq. 4.12), as a function of σ at fixed nuisances."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxlimits.model.space import Space
+from jaxlimits.model.yields import Totals, Yields
+from jaxlimits.numerics.arrays import Array, matmul, namespace, pytree, rows, static, total, traced
+from jaxlimits.numerics.special import log1pmx
+
+
+def poisson(counts: Array, means: Array) -> Array:
+    """Σ n·ln(ν/n) − ν + n over bins: relative to the saturated model, so 1e8 events are safe.
+
+    It is −∞ where a mean is negative, or is zero with events observed.
+    """
+    xp = namespace(counts, means)
+    counts = counts[:, None]
+    reference = xp.where(counts > 0, counts, 1)
+    if traced(reference):
+        reference = jax.lax.stop_gradient(reference)
+    ratio = means / reference
+    terms = counts * log1pmx(ratio - 1, ratio) + (counts - reference) * ratio
+    allowed = (means > 0) | ((means == 0) & (counts == 0))
+    return total(xp.where(allowed, terms, -xp.inf))
+
+
+@pytree
+class LinearSlice:
+    """The likelihood at many nuisance points, where bin means are σ·signal + background."""
+
+    totals: Totals
+    counts: Array
+    floor: Array  # [bin], or None
+    signal_bins: Array
+
+    def means(self, sigma: Array) -> Array:
+        means = sigma * self.totals.signal + self.totals.background
+        if self.totals.pull is not None:
+            means = means + self.totals.pull * self.pooled_error(sigma)
+        return means if self.floor is None else jnp.maximum(means, self.floor[:, None])
+
+    def pooled_error(self, sigma: Array) -> Array:
+        variance = sigma * sigma * self.totals.signal_variance + self.totals.background_variance
+        return jnp.sqrt(variance + 1e-60)
+
+    def log_likelihood(self, sigma: Array) -> Array:
+        return poisson(self.counts, self.means(sigma))
+
+    def acceptance(self, included: Array) -> Array:
+        """A_tot (eq. 4.13), summed over the bins where `included` is 1."""
+        return matmul(included, self.totals.signal)
+
+    def events(self, sigma: Array, included: Array) -> tuple[Array, Array]:
+        """μ_S (eq. 4.4) and ∂μ_S/∂σ."""
+        acceptance = self.acceptance(included)
+        return sigma * acceptance, acceptance
+
+    def where_signal(self) -> "LinearSlice":
+        """Only the bins that depend on σ."""
+        if len(self.signal_bins) == len(self.counts):
+            return self
+        totals, counts, floor = jax.tree.map(
+            lambda array: rows(array, self.signal_bins), (self.totals, self.counts, self.floor)
+        )
+        return LinearSlice(totals, counts, floor, self.signal_bins)
+
+    def support(self) -> tuple[Array, Array]:
+        """The interval of σ ≥ 0 on which no bin's mean is negative."""
+        signal, background = self.totals.signal, self.totals.background
+        crossing = -background / jnp.where(signal == 0, 1, signal)
+        binding = True if self.floor is None else jnp.isinf(self.floor)[:, None]
+        lower = jnp.where(binding & (signal > 0) & (crossing > 0), crossing, 0)
+        upper = jnp.where(binding & (signal < 0), crossing, jnp.inf)
+        return lower.max(axis=0), upper.min(axis=0)
+
+
+@pytree
+class CurvedSlice:
+    """The same, where σ also acts through a shape or a formula and each σ costs a full pass."""
+
+    likelihood: "Binned"
+    x: Array
+
+    def _at(self, sigma: Array) -> LinearSlice:
+        return self.likelihood.linear_slice(jnp.asarray(self.x).at[-1].set(sigma))
+
+    def means(self, sigma: Array) -> Array:
+        return self._at(sigma).means(1.0)
+
+    def log_likelihood(self, sigma: Array) -> Array:
+        return poisson(self.likelihood.counts, self.means(sigma))
+
+    def acceptance(self, included: Array) -> Array:
+        return self._at(1.0).acceptance(included)
+
+    events = LinearSlice.events
+
+
+@pytree
+class Binned:
+    """A binned model as JAX sees it. Its numbers are leaves, so new data reuse compiled code."""
+
+    space: Space
+    yields: Yields
+    counts: Array
+    floor: Array
+    signal_bins: Array
+    linear: bool = static()
+
+    def linear_slice(self, x: Array) -> LinearSlice:
+        return LinearSlice(self.yields(x), self.counts, self.floor, self.signal_bins)
+
+    def slice(self, x: Array) -> LinearSlice | CurvedSlice:
+        return self.linear_slice(x) if self.linear else CurvedSlice(self, x)

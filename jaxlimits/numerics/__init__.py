@@ -1,0 +1,1 @@
+"""Array plumbing and special functions, with no statistics in them."""

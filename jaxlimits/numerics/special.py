@@ -1,0 +1,53 @@
+"""Elementary functions in forms that keep their precision at counts of 1e8."""
+
+import numpy as np
+
+from jaxlimits.numerics.arrays import Array, namespace
+
+
+def log1pmx(u: Array, one_plus_u: Array) -> Array:
+    """ln(1 + u) − u. The caller gives 1 + u too, so that neither end loses digits."""
+    xp = namespace(u, one_plus_u)
+    single = u.dtype == np.float32
+    radius, order, tiny = (0.06, 6, 1e-30) if single else (0.01, 9, 1e-300)
+    near = xp.abs(u) < radius
+    small = xp.where(near, u, 0)
+    series = (-1) ** (order + 1) / order
+    for power in range(order - 1, 1, -1):
+        series = series * small + (-1) ** (power + 1) / power
+    ratio = xp.where(one_plus_u > tiny, one_plus_u, tiny)
+    return xp.where(near, series * small * small, xp.log(ratio) - u)
+
+
+def smooth_step(u: Array) -> Array:
+    """h(u) = (3u⁵ − 10u³ + 15u)/8 inside |u| < 1, and sign(u) outside."""
+    inside = namespace(u).clip(u, -1, 1)
+    square = inside * inside
+    return inside * (1.875 + square * (0.375 * square - 1.25))
+
+
+def soft_bound(t: Array, lower: Array, upper: Array, width: Array) -> tuple[Array, Array]:
+    """Fold the real line into (lower, upper); return the image and the log Jacobian.
+
+    The map is the identity until `width` from a bound. At e widths past that point the gap to
+    the bound is width·exp(−e − e²/2), so a density that is finite there gets a Gaussian tail.
+    """
+    xp = namespace(t, lower, upper, width)
+    # Infinite bounds would turn derivatives into NaN.
+    lower, upper = xp.maximum(lower, -1e100), xp.minimum(upper, 1e100)
+    below, above = lower + width - t, t - (upper - width)
+    excess = xp.maximum(xp.maximum(below, above), 0) / width
+    capped = xp.minimum(excess, 19.0)  # the cube of the gap must stay a normal number
+    gap = width * xp.exp(-capped - capped * capped / 2)
+    image = xp.where(below > 0, lower + gap, xp.where(above > 0, upper - gap, t))
+    return image, xp.log(1 + excess) - excess - excess * excess / 2
+
+
+def log_sum_exp(values: Array) -> Array:
+    """ln Σ exp over the first axis; −∞ where every term is."""
+    xp = namespace(values)
+    peak = xp.max(values, axis=0)
+    found = xp.isfinite(peak)
+    shift = xp.where(found, peak, 0)
+    terms = xp.sum(xp.exp(values - shift), axis=0)
+    return xp.where(found, shift + xp.log(xp.where(found, terms, 1)), peak)

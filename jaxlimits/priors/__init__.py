@@ -1,0 +1,1 @@
+"""Priors on nuisance parameters and on the signal."""

@@ -1,0 +1,1 @@
+"""Calculations that need many limits, or the derivatives of one."""
