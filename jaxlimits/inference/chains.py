@@ -1,0 +1,180 @@
+"""Many chains as a source of weighted points: their warm-up, their draws and their checks.
+
+The chains move on the model's draft, tilted toward eq. 5.10. Each draw is weighted by the
+exact posterior over that density, and σ is then integrated out at it.
+"""
+
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from jaxlimits.errors import ConvergenceError
+from jaxlimits.inference.hamiltonian import BLOCK, Block, Tilt, Tuning, advance
+from jaxlimits.inference.laplace import Mode
+from jaxlimits.inference.measure import Measurement
+from jaxlimits.inference.points import Points, weighted_quantile
+from jaxlimits.inference.problem import Problem
+from jaxlimits.inference.settings import Clock
+from jaxlimits.numerics import devices
+from jaxlimits.numerics.arrays import Array
+
+_WINDOWS = (1, 1, 2, 2, 4, 4, 8, 16, 32, 64, 128, 256)  # in blocks
+_WARM = 0.35
+MAX_RHAT = 1.12
+_MAX_STEPS = 64
+
+
+class Mixing:
+    """Per-chain sums of each coordinate, from which R̂ follows."""
+
+    def __init__(self, centre: Array) -> None:
+        self.centre = centre[:, None]
+        self.sums, self.squares, self.accepted, self.count = 0.0, 0.0, 0.0, 0
+
+    def add(self, block: Block) -> None:
+        offset = block.states.position - self.centre
+        self.sums += offset.sum(axis=0)
+        self.squares += np.einsum("ijk,ijk->j", offset, offset)
+        self.accepted += block.accepted.sum(axis=0)
+        self.count += BLOCK
+
+    def between(self) -> Array:
+        """The share of each coordinate's variance that lies between the chains' means."""
+        means = np.asarray(self.sums) / self.count
+        variance = self.squares / (self.count * means.shape[1]) - means.mean(axis=1) ** 2
+        return np.where(variance > 0, means.var(axis=1) / np.maximum(variance, 1e-300), 1.0)
+
+    @property
+    def rhat(self) -> float:
+        return float(np.sqrt((1 - 1 / self.count) / max(1 - self.between().max(), 1e-12)))
+
+    @property
+    def stuck(self) -> Array:
+        return np.asarray(self.accepted) < 0.1 * self.count
+
+
+class Chains:
+    def __init__(
+        self, problem: Problem, mode: Mode, levels: Array, generator: np.random.Generator, clock: Clock
+    ) -> None:
+        self.problem, self.levels, self.generator, self.clock = problem, levels, generator, clock
+        self.count = 2048 if devices.accelerated() and problem.width < 5000 else 128
+        size = problem.dimension + 1
+        untilted = Tilt(np.ones(len(levels)), np.ones(len(levels)), np.zeros(len(levels)))
+        self.tuning = Tuning(mode.whitening, untilted, np.arange(size + 1) / size, np.int64(5), np.float64(1.5))
+        self.step_size = np.float64(0.7 / size**0.25)
+        self.position = self._scatter(mode)
+        self.mixing = Mixing(mode.whitening.mean)
+        self.gradients = 0
+
+    def _scatter(self, mode: Mode) -> Array:
+        """Draws from the Laplace approximation, pulled in where it is far too wide."""
+        centre = mode.whitening.mean[:, None]
+        offset = mode.whitening.push(self.generator.standard_normal((len(centre), self.count)))
+        shrinks = np.array([1, 0.5, 0.25, 0.1, 0.03, 0])
+        trials = centre + np.hstack([shrink * offset for shrink in shrinks])
+        values = self.problem.probe(trials).log_joint.reshape(len(shrinks), -1)
+        return centre + offset * shrinks[np.argmax(values >= values[-1] - len(centre) - 10, axis=0)]
+
+    def advance(self) -> Block:
+        seed = self.generator.integers(2**32, size=2, dtype=np.uint32)
+        start = devices.spread(self.position)
+        block = jax.device_get(advance(self.problem.draft, self.tuning, start, self.step_size, seed))
+        self.position, self.step_size = block.states.position[-1], block.step_size[-1]
+        self.gradients += BLOCK * self.count * (int(self.tuning.steps) + 1)
+        self.mixing.add(block)
+        return block
+
+    def warm_up(self) -> list[Block]:
+        """Adapt until the chains have forgotten their starts; return the last draws."""
+        for number, length in enumerate(_WINDOWS):
+            self.mixing = Mixing(self.tuning.whitening.mean)
+            blocks = []
+            for i in range(length):
+                self.clock.tick("warm-up", min(number / 6, 0.95), self._state() if i else "")
+                block = self.advance()
+                if i % max(length // 8, 1) == 0:
+                    blocks.append(block)
+            settled = number >= 2 and self.mixing.between().max() < _WARM and not _drifting(blocks)
+            if settled and self.mixing.stuck.mean() < 0.02:
+                self.step_size = np.exp(np.log(np.concatenate([b.step_size for b in blocks])).mean())
+                self.tuning = devices.resident(self.tuning._replace(gain=np.float64(0)))
+                self._respawn(blocks[-1])
+                self.mixing = Mixing(self.position.mean(axis=1))
+                return blocks
+            self._adapt(blocks, first=number == 0)
+        raise ConvergenceError(
+            f"the chains did not mix in {BLOCK * sum(_WINDOWS):,} trajectories ({self._state()}). "
+            "The posterior may have separate peaks, or a free parameter that no data constrain"
+        )
+
+    def _state(self) -> str:
+        worst = int(np.argmax(self.mixing.between()))
+        name = (self.problem.model.poi, *self.problem.model.sampled)[worst].name
+        return f"R̂ = {self.mixing.rhat:.2f} for {name!r}, {self.mixing.stuck.sum()} chains stuck"
+
+    def complaint(self) -> str | None:
+        """Why the draws so far cannot be trusted, if they cannot."""
+        return self._state() if self.mixing.rhat > MAX_RHAT or self.mixing.stuck.any() else None
+
+    def _respawn(self, block: Block) -> Array:
+        """Restart stuck or stranded chains from healthy ones; return which were healthy."""
+        height = block.states.log_density[-1]
+        margin = 12 + 4 * np.sqrt(len(self.position))
+        healthy = (height > np.quantile(np.maximum(height, -1e300), 0.9) - margin) & ~self.mixing.stuck
+        if not healthy.any():
+            return np.isfinite(height)
+        donors = self.generator.choice(np.flatnonzero(healthy), self.count)
+        self.position = np.where(healthy, self.position, self.position[:, donors])
+        return healthy
+
+    def _adapt(self, blocks: list[Block], first: bool) -> None:
+        healthy = self._respawn(blocks[-1])
+        if not healthy.any():
+            raise ConvergenceError("the chains found no point where the posterior is positive")
+        states = jax.tree.map(lambda *parts: np.concatenate(parts)[2 * first :, ..., healthy], *(b.states for b in blocks))
+        position, gradient = np.hstack(states.position), np.hstack(states.gradient)
+        whitening, spread = self.tuning.whitening.refitted(position, gradient)
+        # Only a coordinate that the data constrain can have a barrier to jump.
+        odds = np.clip(gradient.var(axis=1) - 1, 0.01, 3) * (0.1 + self.mixing.between() ** 2 * 10)
+        odds[0] = odds.mean()
+        duration = 1.7 * min(spread, 4.0)
+        self.tuning = Tuning(
+            whitening,
+            self._tilt(states.sigma.ravel()),
+            np.concatenate([[0], np.cumsum(odds) / odds.sum()]),
+            np.int64(np.clip(np.round(duration / self.step_size), 2, _MAX_STEPS)),
+            np.float64(0.7),
+        )
+
+    def _tilt(self, sigma: Array) -> Tilt:
+        old = self.tuning.tilt
+        step = (1 + np.tanh((sigma - old.cut[:, None]) / (2 * old.width[:, None]))) / 2
+        weight = 1 / (1 + old.boost @ step)
+        upper = self.levels >= 0.5
+        tail = np.maximum(np.minimum(self.levels, 1 - self.levels), 0.005)
+        inner, cut = (weighted_quantile(sigma, weight, np.where(upper, 1 - t, t)) for t in (1.8 * tail, tail))
+        width = np.where(upper, 1, -1) * np.maximum(np.abs(cut - inner), 1e-12 * cut + 1e-300) * 0.6
+        return Tilt(cut, width, np.maximum(0.3 / tail - 1, 0))
+
+    def weighted(self, blocks: list[Block], cuts: Array) -> tuple[Points, Measurement]:
+        position = np.hstack([np.hstack(block.states.position) for block in blocks])
+        log_density = np.concatenate([block.states.log_density.ravel() for block in blocks])
+        found = self.problem.measure(position, cuts)
+        alive = np.isfinite(found.log_joint) & np.isfinite(found.masses.log_mass) & np.isfinite(log_density)
+        with np.errstate(invalid="ignore"):
+            log_proposal = np.where(alive, found.masses.log_mass - found.log_joint + log_density, np.inf)
+        return Points(self.problem, position, log_proposal, self.count, False), found
+
+    def draws(self, count: int, cuts: Array) -> Iterator[tuple[Points, Measurement]]:
+        blocks = ([self.advance()] for _ in range(-(-count // (BLOCK * self.count))))
+        return devices.pipeline(lambda block: self.weighted(block, cuts), blocks)
+
+
+def _drifting(blocks: list[Block]) -> bool:
+    """Whether the log density or σ's coordinate still moves from the first half to the second."""
+    series = np.concatenate([np.stack([b.states.log_density, b.states.position[:, 0]], axis=1) for b in blocks])
+    early, late = np.split(np.maximum(series, -1e30), 2)
+    change = late.mean(axis=0) - early.mean(axis=0)
+    return bool(np.any(np.abs(change.mean(axis=1)) > 3.5 * change.std(axis=1) / np.sqrt(change.shape[1])))

@@ -1,0 +1,55 @@
+"""From a model and a prior to weighted points, by whichever method suits them."""
+
+import numpy as np
+
+from jaxlimits.errors import ConvergenceError, JaxlimitsError
+from jaxlimits.inference import quadrature
+from jaxlimits.inference.laplace import find_mode
+from jaxlimits.inference.problem import Problem
+from jaxlimits.inference.sampling import MonteCarlo, Run
+from jaxlimits.inference.settings import Clock, Settings
+from jaxlimits.inference.tail import refuse_divergence
+from jaxlimits.numerics.arrays import Array
+
+
+def run(problem: Problem, levels: Array, settings: Settings) -> Run:
+    """Integrate until the quantiles at these levels have the requested precision."""
+    clock, method = Clock(settings), settings.method
+    few = problem.dimension <= (2 if problem.concave else 1)
+    if method == "quadrature" and problem.dimension > quadrature.MAX_DIMENSION:
+        raise JaxlimitsError(
+            f"quadrature handles up to {quadrature.MAX_DIMENSION} nuisances, not {problem.dimension}"
+        )
+    # With nothing to sample, importance sampling is the σ integral itself.
+    nothing_to_sample = method == "importance" and problem.concave and not problem.dimension
+    preface = ""
+    if method == "quadrature" or nothing_to_sample or (method == "auto" and few and not settings.samples):
+        try:
+            return _by_quadrature(problem.for_quadrature(), levels, settings, clock)
+        except ConvergenceError as error:
+            if method != "auto" or (problem.concave and not problem.dimension):
+                raise
+            preface = f"{error}; "
+    if method != "joint":
+        problem = problem.for_sampling(levels, settings.precision)
+    problem, mode = find_mode(problem)
+    if problem.undecided:
+        refuse_divergence(problem, mode)
+    outcome = MonteCarlo(problem, mode, levels, settings, clock).run()
+    outcome.reason = preface + outcome.reason
+    return outcome
+
+
+def _by_quadrature(problem: Problem, levels: Array, settings: Settings, clock: Clock) -> Run:
+    if problem.undecided or not problem.concave:
+        problem, mode = find_mode(problem)
+        if problem.undecided:
+            refuse_divergence(problem, mode)
+    points = quadrature.Quadrature(problem, settings.precision, clock)
+    found = points.quantiles(levels, tolerance=1e-6)
+    if np.any(found.errors > settings.precision * found.values):
+        raise ConvergenceError("quadrature did not reach the precision")
+    points.clock = None
+    count = problem.dimension
+    reason = f"the model has {count} nuisance{'' if count == 1 else 's'}"
+    return Run(points, found, "quadrature", reason, {"samples": points.position.shape[1]})

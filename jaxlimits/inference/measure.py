@@ -1,0 +1,130 @@
+"""The integral over σ at each nuisance point: the one program that every method runs."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlimits.inference.target import Conditional, Target
+from jaxlimits.inference.window import Window, concave_window, searched_window
+from jaxlimits.numerics.arrays import Array
+from jaxlimits.numerics.rules import gauss_legendre, tanh_sinh
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How to integrate each side of the peak."""
+
+    order: int
+    single: bool  # Gauss–Legendre with float32 logarithms, rather than tanh-sinh in float64
+    variable: str  # "linear" in σ, a "root" of it that absorbs a singularity at 0, or "log"
+
+
+QUICK = Rule(7, True, "linear")  # good to a few 1e-5 in the limit
+CAREFUL = Rule(14, True, "root")
+EXACT = Rule(49, False, "root")
+GENERAL = Rule(193, False, "log")  # the only one that does not need a concave log density
+
+
+class Masses(NamedTuple):
+    """The conditional posterior of σ at each point, split at each cut [cut, point]."""
+
+    log_mass: Array  # ln ∫ q(σ, θ) dσ
+    below: Array  # F(θ)
+    above: Array  # 1 − F(θ), without the rounding
+    density: Array
+    lower: Array
+    upper: Array
+    roughness: Array  # the relative change in the mass when half the nodes are dropped
+
+
+class Measurement(NamedTuple):
+    sigma: Array  # σ(u)
+    log_joint: Array  # at (u, z)
+    means: Array  # [bin, point] at that σ; None for a user's own likelihood
+    masses: Masses
+
+
+def _nodes(start: Array, stop: Array, rule: Rule, root: Array) -> tuple[Array, Array]:
+    """σ and ln dσ for each panel [panel, node, point]."""
+    unit, weight = (gauss_legendre if rule.single else tanh_sinh)(rule.order)
+    if rule.variable != "linear":
+        start, stop = (jnp.log(jnp.maximum(end, 1e-300)) for end in (start, stop))
+    if rule.variable == "root":
+        start, stop = (jnp.where(end > -690, jnp.exp(end / root), 0) for end in (start, stop))
+    width = jnp.maximum(stop - start, 1e-300)[:, None]
+    variable = start[:, None] + width * unit[:, None]
+    log_weight = jnp.log(width) + np.log(weight)[:, None]
+    if rule.variable == "linear":
+        return variable, log_weight
+    if rule.variable == "log":
+        return jnp.exp(variable), log_weight + variable
+    # Below the smallest float the integrand is constant in this variable, by the choice of root.
+    log_sigma = jnp.maximum(root * jnp.log(jnp.maximum(variable, 1e-300)), -600.0)
+    return jnp.exp(log_sigma), log_weight + jnp.log(root) + log_sigma * (1 - 1 / root)
+
+
+def split(window: Window, cuts: Array, rule: Rule, root: Array, group: bool) -> Masses:
+    """Integrate both sides of the peak, and from each cut to the nearer end of the window."""
+    lower, middle, upper = window[:3]
+    inside = jnp.clip(cuts, lower, upper)
+    high = inside > middle
+    start = jnp.concatenate([jnp.stack([lower, middle]), jnp.where(high, inside, lower)])
+    stop = jnp.concatenate([jnp.stack([middle, upper]), jnp.where(high, upper, inside)])
+    sigma, log_weight = _nodes(start, stop, rule, root)
+    possible = (cuts >= window.support[0]) & (cuts <= window.support[1])
+    at_cuts = jnp.concatenate([middle[None], middle[None], jnp.where(possible, cuts, middle)])
+    sigma = jnp.maximum(jnp.concatenate([sigma, at_cuts[:, None]], axis=1), 1e-300)
+    batches = sigma if group else sigma.reshape(-1, 1, sigma.shape[-1])
+    values = jax.lax.map(window.relative, batches).reshape(sigma.shape)
+    terms = jnp.exp(values[:, :-1] + log_weight)
+    panels = jnp.where(stop > start, jnp.einsum("pnx,n->px", terms, np.ones(rule.order)), 0)
+    found = jnp.isfinite(window.log_peak) & (panels[0] + panels[1] != 0)
+    mass = jnp.where(found, panels[0] + panels[1], 1)
+    tail = jnp.where(found, panels[2:] / mass, 0)
+    coarse = mass if rule.single else 2 * terms[:2, ::2].sum(axis=(0, 1))
+    return Masses(
+        jnp.where(found, window.log_peak + jnp.log(mass), -jnp.inf),
+        jnp.where(high, 1 - tail, tail),
+        jnp.where(high, tail, 1 - tail),
+        jnp.where(found & possible, jnp.exp(values[2:, -1]) / mass, 0),
+        lower,
+        upper,
+        jnp.where(found, jnp.abs(coarse / mass - 1), 0),
+    )
+
+
+def integrate(conditional: Conditional, guess: Array, cuts: Array, rule: Rule, depth: Array) -> Masses:
+    weighting = conditional.weighting
+    if rule.variable == "log":
+        return split(searched_window(conditional, guess, depth), cuts, rule, 1.0, group=True)
+    window = concave_window(conditional, guess, depth, jnp.float32 if rule.single else jnp.float64)
+    # Near σ = 0 the density goes as σ^(order − 1), which is flat in σ^order.
+    order = 1 + weighting.lone_events + weighting.moment - weighting.gamma
+    size = rule.order * len(conditional.likelihood.signal_bins) * guess.size
+    return split(window, cuts, rule, jnp.maximum(2, 1 / order), group=size <= 2**19)
+
+
+@functools.partial(jax.jit, static_argnames="rule")
+def measure(
+    target: Target, position: Array, cuts: Array, rule: Rule | None, depth: Array, wanted: Array
+) -> Measurement:
+    """Evaluate the posterior at position = (u, z) and, if `wanted`, integrate over σ.
+
+    The integral is skipped at run time, so that a search for the mode needs no second program.
+    """
+    conditional = target.conditional(position[1:])
+    sigma, log_jacobian = target.sigma(conditional, position[0])
+    log_joint = conditional.log_density(sigma) + log_jacobian
+    binned = hasattr(conditional.likelihood, "means")
+    means = conditional.likelihood.means(sigma) if binned else None
+    masses = Masses(log_joint, cuts, cuts, cuts, sigma, sigma, 0 * sigma)
+    if rule is not None:
+        skipped = masses
+        masses = jax.lax.cond(
+            wanted, lambda: integrate(conditional, sigma, cuts, rule, depth), lambda: skipped
+        )
+    return Measurement(sigma, log_joint, means, masses)

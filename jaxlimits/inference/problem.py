@@ -1,0 +1,149 @@
+"""A model and a signal prior, made ready to integrate."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from jaxlimits.errors import ConvergenceError
+from jaxlimits.inference import measure as rules
+from jaxlimits.inference.measure import Masses, Measurement, Rule, measure
+from jaxlimits.inference.target import Target, Weighting
+from jaxlimits.model.base import BaseModel
+from jaxlimits.model.model import Model
+from jaxlimits.model.propriety import examine
+from jaxlimits.numerics import devices
+from jaxlimits.numerics.arrays import Array
+from jaxlimits.priors.base import Prior
+from jaxlimits.priors.signal import SignalPrior
+
+
+class Problem:
+    """A position is (u, z): the coordinate of σ, then one for each sampled nuisance.
+
+    `rule` integrates σ out at each z. Where it is None, σ is sampled with the nuisances.
+    """
+
+    def __init__(self, model: BaseModel, prior: SignalPrior, moment: float = 0.0) -> None:
+        verdict = examine(model, prior, moment)
+        self.model, self.prior, self.undecided = verdict.model, prior, verdict.undecided
+        self.dimension = len(self.model.sampled)
+        weighting = Weighting.of(self.model, prior, verdict.events_without_background)
+        self.weighting = dataclasses.replace(weighting, moment=np.float64(moment))
+        self.concave = (
+            isinstance(self.model, Model) and self.model.likelihood.linear and weighting.is_power_law
+        )
+        self.rule: Rule | None = None
+        self.depth = 36.0
+        scale, follows, typical = self._first_scale()
+        numbers = np.float64(scale), np.bool_(follows), np.float64(typical)
+        self.target = devices.resident(Target(self.model.likelihood, self.weighting, *numbers))
+
+    def _first_scale(self) -> tuple[float, bool, float]:
+        """A rough μ_S from the nominal yields, or a rough σ where μ_S is not a useful coordinate."""
+        model = self.model
+        typical = max(abs(float(model.poi.start)), 1e-3) if model.poi.start else 1.0
+        if isinstance(self.prior, Prior):
+            return max(float(self.prior.quantile(0.7)), 1e-3 * self.prior.moments()[1]), False, typical
+        if not isinstance(model, Model):
+            return typical, False, typical
+        yields = model.likelihood.yields
+        nominal = np.bincount(yields.destination, np.abs(yields.nominal), 2 * yields.bins)
+        signal, background = nominal.reshape(2, -1)
+        acceptance = signal @ self.weighting.included
+        if not (self.concave and acceptance > 0):
+            return typical, False, typical
+        weight = signal / (model.observed + 1 + (0.1 * background) ** 2)
+        excess = max(weight @ (model.observed - background), 0)
+        sigma = (excess + np.sqrt(weight @ signal)) / (weight @ signal)
+        cutoff = self.weighting.cutoff * (1 if self.weighting.correlated else acceptance)
+        return min(sigma * acceptance, cutoff / 2), True, typical
+
+    def changed(self, rule: Rule | None = None, **numbers: float | bool) -> "Problem":
+        """A copy with another rule, or other numbers in the target."""
+        problem = copy.copy(self)
+        problem.__dict__.pop("draft", None)
+        problem.rule = rule or self.rule
+        leaves = devices.resident({name: np.asarray(value) for name, value in numbers.items()})
+        problem.target = dataclasses.replace(self.target, **leaves)
+        return problem
+
+    def for_sampling(self, levels: Sequence[float], precision: float) -> "Problem":
+        """With the cheapest rule whose error is far below the Monte Carlo error."""
+        if not self.concave:
+            return self
+        assert isinstance(self.model, Model)
+        weighting, tail = self.weighting, min(min(levels), 1 - max(levels))
+        counts = self.model.observed[self.model.likelihood.signal_bins]
+        # σ^n has a branch point just below zero when n is small and not whole.
+        regular = weighting.gamma == weighting.moment == 0 and not np.any((counts < 2) & (counts % 1 > 0))
+        if weighting.gamma - weighting.lone_events > 0.67 or weighting.gamma >= 1 or precision < 5e-5:
+            return self.changed(rules.EXACT)
+        quick = regular and tail >= 0.004 and precision >= 3e-4
+        problem = self.changed(rules.QUICK if quick else rules.CAREFUL)
+        problem.depth = (8.0 if quick else 11.0) - np.log(tail)
+        return problem
+
+    def for_quadrature(self) -> "Problem":
+        problem = self.changed(rules.EXACT if self.concave else rules.GENERAL)
+        problem.depth = 36.0
+        return problem
+
+    @functools.cached_property
+    def draft(self) -> Target:
+        return dataclasses.replace(self.target, likelihood=devices.resident(self.model.draft))
+
+    @functools.cached_property
+    def width(self) -> int:
+        """How many numbers one point needs at once."""
+        likelihood = self.model.likelihood
+        return max(self.dimension, len(likelihood.yields.nominal) if isinstance(self.model, Model) else 256)
+
+    @property
+    def batch(self) -> int:
+        if self.rule in (rules.EXACT, rules.GENERAL):
+            return devices.batch_size(self.width * 16, 64, 256)
+        return devices.batch_size(self.width, 128, 1024)
+
+    def measure_batch(self, position: Array, cuts: Array, wanted: bool = True) -> Measurement:
+        """Run the compiled program on exactly `batch` points."""
+        return measure(self.target, position, cuts, self.rule, np.float64(self.depth), np.bool_(wanted))
+
+    def probe(self, position: Array) -> Measurement:
+        """The posterior and the bin means at any number of positions, with no integral."""
+
+        def run(position: Array, cuts: Array) -> Measurement:
+            return self.measure_batch(position, cuts, wanted=False)
+
+        return devices.in_batches(run, self.batch, position, np.ones((1, position.shape[1])))
+
+    def measure(self, position: Array, cuts: Array) -> Measurement:
+        """The integral at any number of positions. Cuts are [cut] or [cut, point]."""
+        cuts = np.asarray(cuts, float)
+        cuts = np.broadcast_to(cuts.reshape(len(cuts), -1), (len(cuts), position.shape[1]))
+
+        def run(position: Array, cuts: Array) -> Measurement:
+            return self.measure_batch(position, cuts)._replace(means=None)
+
+        return self.completed(devices.in_batches(run, self.batch, position, cuts), cuts)
+
+    def completed(self, found: Measurement, cuts: Array) -> Measurement:
+        """Fetch a measurement, and fill in F(θ) as a step where σ is sampled."""
+        found = jax.device_get(found)
+        if not np.all(found.masses.log_mass < np.inf):
+            raise ConvergenceError(
+                "the integral over σ is infinite or undefined at some values of the nuisances: "
+                "the signal may vanish there, or the likelihood overflow"
+            )
+        if self.rule is not None:
+            return found
+        below = (found.sigma <= cuts).astype(float)
+        masses: Masses = found.masses._replace(below=below, above=1 - below, density=0 * below)
+        return found._replace(masses=masses)
+
+    def values(self, position: Array) -> Array:
+        """The parameters' values at some positions, in the order of `model.rows`."""
+        return self.model.likelihood.space.unfold(position[1:])[0]

@@ -1,0 +1,228 @@
+"""Running a Monte Carlo method to a precision, and choosing which one to run."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlimits.errors import ConvergenceError
+from jaxlimits.inference import cost
+from jaxlimits.inference.chains import Chains
+from jaxlimits.inference.importance import Sampler
+from jaxlimits.inference.laplace import Mode
+from jaxlimits.inference.measure import Measurement
+from jaxlimits.inference.points import Points, Quantiles
+from jaxlimits.inference.problem import Problem
+from jaxlimits.inference.settings import Clock, Settings
+from jaxlimits.inference.tally import Tally
+from jaxlimits.model.base import DENSE_DIMENSION
+from jaxlimits.numerics.arrays import Array
+
+Draws = Callable[[int, Array], Iterable[tuple[Points, Measurement]]]
+
+_TRIAL = 8192
+_LEAST_DRAWS = 4096
+_KEPT_POINTS, _KEPT_NUMBERS = 2**16, 2**23
+_HOPELESS = 0.003  # a predicted effective share of the sample
+
+
+@dataclass
+class Run:
+    """What a method made: points to keep, and the quantiles from everything that it drew."""
+
+    points: Points
+    quantiles: Quantiles
+    method: str
+    reason: str
+    diagnostics: dict[str, Any] = field(default_factory=dict)
+
+
+class Stream:
+    """Tallies draws from one source, and keeps the first of them."""
+
+    def __init__(self, draws: Draws, units: int, levels: Array, start: Quantiles, independent: bool) -> None:
+        self.draws, self.levels, self.independent = draws, levels, independent
+        self.tally = Tally(levels, start, units)
+        self.kept: list[tuple[Points, Measurement]] = []
+
+    def add(self, count: int, tick: Callable[[], None] = lambda: None) -> None:
+        for points, found in self.draws(count, self.tally.cuts):
+            if self.tally.count < min(_KEPT_POINTS, max(_KEPT_NUMBERS // len(points.position), _LEAST_DRAWS)):
+                self.kept.append((points, found))
+            self.tally.add(found.masses.log_mass - points.log_proposal, found.masses)
+            tick()
+        if self.tally.recentre() > 0.35:
+            # Too far to extrapolate. Solve on the kept points, and count them again there.
+            points = self.points()
+            self.tally = Tally(self.levels, points.quantiles(self.levels, self.tally.cuts, 0.01), points.units)
+            found = points.measure(self.tally.cuts)
+            self.kept = [(points, found)]
+            self.tally.add(found.masses.log_mass - points.log_proposal, found.masses)
+            self.tally.recentre()
+
+    def points(self) -> Points:
+        first = self.kept[0][0]
+        position = np.hstack([jax.device_get(points.position) for points, _ in self.kept])
+        log_proposal = np.concatenate([points.log_proposal for points, _ in self.kept])
+        return Points(first.problem, position, log_proposal, first.units, first.normalised_proposal)
+
+    def measured(self) -> tuple[Points, Measurement]:
+        found = jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1), *(f for _, f in self.kept))
+        return self.points(), found
+
+    def quantiles(self) -> Quantiles:
+        return self.tally.quantiles(self.independent)
+
+    def needed(self, precision: float) -> float:
+        """How many points the precision takes."""
+        found = self.quantiles()
+        return float(self.tally.count * min((found.errors / found.values).max() / precision, 1e9) ** 2)
+
+    def finish(
+        self, name: str, planned: float, complaint: Callable[[], str | None], patience: float, clock: Clock
+    ) -> str | None:
+        """Draw until the precision and the checks are met, or return the check that stays unmet.
+
+        Rounds are sized beforehand, with a margin, so that stopping rarely depends on luck.
+        """
+        settings, grace = clock.settings, np.inf
+        goal = settings.samples or max(1.2 * planned, _LEAST_DRAWS)
+        state = ""
+        while True:
+            count = int(min(goal, 8 * self.tally.count + 4 * _TRIAL)) - self.tally.count
+            if count > 0:
+                self.add(count, lambda: clock.tick(name, self.tally.count / goal, state))  # noqa: B023
+            found, needed, failure = self.quantiles(), self.needed(settings.precision), complaint()
+            state = failure or f"the relative error is {(found.errors / found.values).max():.2g}"
+            if failure:
+                grace = min(grace, patience * self.tally.count)
+                if self.tally.count >= grace:
+                    return failure
+            if settings.samples and self.tally.count < settings.samples:
+                continue
+            if not failure and (settings.samples or needed <= self.tally.count):
+                return None
+            goal = max(0 if settings.samples else 1.15 * needed, self.tally.count * (2 if failure else 1.15))
+
+    def diagnostics(self) -> dict[str, Any]:
+        tally = self.tally
+        return {
+            "samples": tally.count,
+            "effective_sample_size": tally.effective_size,
+            "rne": tally.rne,
+            "pareto_k": tally.pareto_k()[0],
+        }
+
+
+class MonteCarlo:
+    """A pilot of chains, which trains and audits the importance sampler and can replace it."""
+
+    def __init__(self, problem: Problem, mode: Mode, levels: Array, settings: Settings, clock: Clock) -> None:
+        self.problem, self.levels, self.settings, self.clock = problem, levels, settings, clock
+        for_chains, for_sampler = np.random.default_rng(settings.seed).spawn(2)
+        self.chains = Chains(problem, mode, levels, for_chains, clock)
+        self.sampler = Sampler(problem, levels, for_sampler)
+        blocks = self.chains.warm_up()
+        guess = self.chains.tuning.tilt.cut
+        points, found = self.chains.weighted(blocks, np.asarray(guess))
+        self.start = points.quantiles(levels, np.asarray(guess), 0.03)
+        self.warm = points, points.measure(self.start.values)
+        self.pilot = Stream(self.chains.draws, self.chains.count, levels, self.start, False)
+        self.pilot.add(_LEAST_DRAWS // 2)
+
+    def run(self) -> Run:
+        method = self.settings.method
+        if method == "hmc":
+            return self.by_chains("it was asked for")
+        outcome = self.by_importance(forced=method != "auto")
+        if isinstance(outcome, Run):
+            return outcome
+        if method != "auto":
+            raise ConvergenceError(
+                f"importance sampling cannot be trusted on this model: {outcome}. "
+                'Use method "auto" or "hmc"'
+            )
+        return self.by_chains(f"importance sampling was set aside: {outcome}")
+
+    def by_chains(self, reason: str) -> Run:
+        stream, chains = self.pilot, self.chains
+
+        def complaint() -> str | None:
+            if stream.tally.dominance > 0.1:
+                return f"one draw holds {stream.tally.dominance:.0%} of the variance"
+            return chains.complaint()
+
+        failure = stream.finish("hmc", stream.needed(self.settings.precision), complaint, 200, self.clock)
+        if failure:
+            raise ConvergenceError(f"the chains did not converge: {failure}")
+        extra = {
+            "chains": chains.count,
+            "rhat": chains.mixing.rhat,
+            "acceptance": float(np.mean(chains.mixing.accepted) / chains.mixing.count),
+            "leapfrog_steps": int(chains.tuning.steps),
+        }
+        return Run(stream.points(), stream.quantiles(), "hmc", reason, stream.diagnostics() | extra)
+
+    def by_importance(self, forced: bool) -> Run | str:
+        """A run, or the reason why there is none."""
+        sampler, precision = self.sampler, self.settings.precision
+        if self.problem.dimension > DENSE_DIMENSION:
+            return f"it is limited to {DENSE_DIMENSION} nuisances"
+        training, audit = sampler.training(*self.warm), sampler.training(*self.pilot.measured())
+        sampler.start(training, np.asarray(self.chains.tuning.whitening.dense))
+        if not forced and (share := sampler.efficiency_on(audit._replace(weight=audit.weight))) < _HOPELESS * 1e-3:
+            return f"no Student-t fits the posterior (predicted efficiency {share:.1g})"
+        sampler.tune(training)
+        trial = self._stream()
+        trial.add(_TRIAL)
+        size = _TRIAL
+        for _ in range(3):
+            doubtful = sampler.complaint(trial.tally, audit)
+            if trial.needed(precision) < 6 * size and not (doubtful and (forced or size == _TRIAL)):
+                break
+            if not forced and self._chains_are_faster(trial, 8.0):
+                break
+            self.clock.tick("tuning", 0.5)
+            trial.add(size)
+            before, fresh = sampler.proposal, sampler.training(*trial.measured())
+            sampler.rematch(fresh)
+            sampler.tune(fresh)
+            size *= 2
+            second = self._stream()
+            second.add(size)
+            if second.tally.term_variance.sum() > trial.tally.term_variance.sum():
+                sampler.proposal = before
+                break
+            trial = second
+        failure = sampler.complaint(trial.tally, audit)
+        if not forced and (failure or self._chains_are_faster(trial, 2.0)):
+            return failure or "the chains reach the precision sooner"
+        # Draws that chose or tuned the proposal never enter the estimate.
+        stream = self._stream(trial.quantiles())
+
+        def complaint() -> str | None:
+            return sampler.complaint(stream.tally, audit) or self._disagreement(stream)
+
+        name = "joint" if sampler.joint else "importance"
+        planned = max(trial.needed(precision), _TRIAL)
+        if failure := stream.finish(name, planned, complaint, 16 if forced else 2, self.clock):
+            return failure
+        extra = {"degrees_of_freedom": sampler.proposal.dof.tolist(), "tuning": sampler.history}
+        reason = "it was asked for" if forced else "its weights passed the audit against the chains"
+        return Run(stream.points(), stream.quantiles(), name, reason, stream.diagnostics() | extra)
+
+    def _stream(self, start: Quantiles | None = None) -> Stream:
+        sampler = self.sampler
+        return Stream(sampler.draws, sampler.units, self.levels, start or self.start, sampler.joint)
+
+    def _chains_are_faster(self, trial: Stream, margin: float) -> bool:
+        precision, steps = self.settings.precision, int(self.chains.tuning.steps)
+        chains = max(self.pilot.needed(precision), 2 * _LEAST_DRAWS) * cost.chain_draw(self.problem, steps)
+        return margin * chains < trial.needed(precision) * cost.importance_draw(self.problem)
+
+    def _disagreement(self, stream: Stream) -> str | None:
+        ours, theirs = stream.quantiles(), self.pilot.quantiles()
+        pull = np.abs(ours.values - theirs.values) / (np.hypot(ours.errors, theirs.errors) + 1e-5 * ours.values)
+        return f"it differs from the chains by {pull.max():.1f} σ" if pull.max() > 5 else None

@@ -1,0 +1,47 @@
+"""A numerical test of propriety, for models whose structure does not settle it."""
+
+import numpy as np
+
+from jaxlimits.errors import ImproperPosteriorError
+from jaxlimits.inference.laplace import Mode, climb
+from jaxlimits.inference.problem import Problem
+
+_STEPS_PER_DECADE = 3
+_DECADES = 5
+# A plateau this far below the peak moves a 95 % limit by 0.1 % when the cutoff grows 1e9-fold.
+_NEGLIGIBLE = np.log(1e-5)
+
+
+def refuse_divergence(problem: Problem, mode: Mode) -> None:
+    """Follow the mass per decade of σ away from the mode, and raise if it levels off."""
+    for direction in (1, -1) if problem.weighting.gamma > 0.5 else (1,):
+        masses = _masses(problem, mode, direction)
+        last_decade = masses[-1] - masses[max(len(masses) - 1 - _STEPS_PER_DECADE, 0)]
+        if masses[-1] > max(masses) + _NEGLIGIBLE and last_decade > np.log(0.7):
+            moment = float(problem.weighting.moment)
+            subject = f"has no moment of order {moment:g}" if moment else "is improper"
+            raise ImproperPosteriorError(
+                f"the posterior {subject} under the {problem.prior} prior: its mass per decade of "
+                f"σ does not fall as σ → {'∞' if direction > 0 else '0'}, so a result would move "
+                "with the cutoff. Use the correlated prior, an explicit cutoff, or nuisance "
+                "priors that keep the signal away from zero"
+            )
+
+
+def _masses(problem: Problem, mode: Mode, direction: int) -> list[float]:
+    """Laplace estimates of ln σ·p(σ) at growing σ, until it is negligible."""
+    position = np.concatenate([[0.0], mode.whitening.mean[1:]])
+    previous, masses = position, list[float]()
+    for step in range(_STEPS_PER_DECADE * _DECADES + 1):
+        sigma = mode.sigma * 10 ** (direction * step / _STEPS_PER_DECADE)
+        held = problem.changed(scale=sigma, follows=False)
+        trials = position[:, None] + (position - previous)[:, None] * np.linspace(0, 1.5, 31)
+        values = held.probe(trials).log_joint
+        if not np.isfinite(values.max()):
+            return [*masses, -np.inf] if masses else [0.0, -np.inf]
+        found = climb(held, trials[:, np.argmax(values)], hold_sigma=True)
+        previous, position = position, found.whitening.mean
+        masses.append(found.log_mass)
+        if masses[-1] < max(masses) + 1.5 * _NEGLIGIBLE:
+            break
+    return masses
