@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxlimits.errors import ConvergenceError, JaxlimitsError
 from jaxlimits.inference import quadrature
-from jaxlimits.inference.laplace import find_mode
+from jaxlimits.inference.laplace import Mode, find_mode
 from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.sampling import MonteCarlo, Run
 from jaxlimits.inference.settings import Clock, Settings
@@ -32,19 +32,31 @@ def run(problem: Problem, levels: Array, settings: Settings) -> Run:
             preface = f"{error}; "
     if method != "joint":
         problem = problem.for_sampling(levels, settings.precision)
-    problem, mode = find_mode(problem)
-    if problem.undecided:
-        refuse_divergence(problem, mode)
-    outcome = MonteCarlo(problem, mode, levels, settings, clock).run()
+    outcome = MonteCarlo(*located(problem), levels, settings, clock).run()
     outcome.reason = preface + outcome.reason
     return outcome
 
 
+def located(problem: Problem) -> tuple[Problem, Mode]:
+    """Find the mode, and test the tail if the model's structure left propriety open."""
+    problem, mode = find_mode(problem)
+    if problem.undecided:
+        refuse_divergence(problem, mode)
+        problem.undecided = False
+    return problem, mode
+
+
+def checked(problem: Problem) -> Problem:
+    """The problem, once its posterior is known to exist."""
+    if problem.undecided:
+        located(problem.for_sampling([0.95], 0.005))
+        problem.undecided = False
+    return problem
+
+
 def _by_quadrature(problem: Problem, levels: Array, settings: Settings, clock: Clock) -> Run:
     if problem.undecided or not problem.concave:
-        problem, mode = find_mode(problem)
-        if problem.undecided:
-            refuse_divergence(problem, mode)
+        problem = located(problem)[0]
     points = quadrature.Quadrature(problem, settings.precision, clock)
     found = points.quantiles(levels, tolerance=1e-6)
     if np.any(found.errors > settings.precision * found.values):

@@ -19,14 +19,15 @@ class Rule:
     """How to integrate each side of the peak."""
 
     order: int
-    single: bool  # Gauss–Legendre with float32 logarithms, rather than tanh-sinh in float64
+    gauss: bool  # Gauss–Legendre rather than tanh-sinh
+    single: bool  # float32 for the second-order part of the log density
     variable: str  # "linear" in σ, a "root" of it that absorbs a singularity at 0, or "log"
 
 
-QUICK = Rule(7, True, "linear")  # good to a few 1e-5 in the limit
-CAREFUL = Rule(14, True, "root")
-EXACT = Rule(49, False, "root")
-GENERAL = Rule(193, False, "log")  # the only one that does not need a concave log density
+QUICK = Rule(7, True, True, "linear")  # good to a few 1e-5 in the limit
+CAREFUL = Rule(14, True, True, "root")
+EXACT = Rule(49, False, False, "root")
+GENERAL = Rule(193, False, False, "log")  # the only one that does not need a concave log density
 
 
 class Masses(NamedTuple):
@@ -50,7 +51,7 @@ class Measurement(NamedTuple):
 
 def _nodes(start: Array, stop: Array, rule: Rule, root: Array) -> tuple[Array, Array]:
     """σ and ln dσ for each panel [panel, node, point]."""
-    unit, weight = (gauss_legendre if rule.single else tanh_sinh)(rule.order)
+    unit, weight = (gauss_legendre if rule.gauss else tanh_sinh)(rule.order)
     if rule.variable != "linear":
         start, stop = (jnp.log(jnp.maximum(end, 1e-300)) for end in (start, stop))
     if rule.variable == "root":
@@ -85,7 +86,7 @@ def split(window: Window, cuts: Array, rule: Rule, root: Array, group: bool) -> 
     found = jnp.isfinite(window.log_peak) & (panels[0] + panels[1] != 0)
     mass = jnp.where(found, panels[0] + panels[1], 1)
     tail = jnp.where(found, panels[2:] / mass, 0)
-    coarse = mass if rule.single else 2 * terms[:2, ::2].sum(axis=(0, 1))
+    coarse = mass if rule.gauss else 2 * terms[:2, ::2].sum(axis=(0, 1))
     return Masses(
         jnp.where(found, window.log_peak + jnp.log(mass), -jnp.inf),
         jnp.where(high, 1 - tail, tail),

@@ -1,7 +1,7 @@
 """A posterior as weighted nuisance points, and the quantiles of σ that follow from them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +40,7 @@ def normalised(log_weight: Array) -> Array:
 
 def smoothed_density(masses: Masses, cuts: Array, bandwidth: Array) -> Array:
     """The conditional densities, with those too narrow to be hit spread over ± bandwidth."""
-    cuts, bandwidth = cuts[:, None], bandwidth[:, None]
+    cuts, bandwidth = cuts.reshape(len(cuts), -1), bandwidth.reshape(len(cuts), -1)
     narrow = masses.upper - masses.lower < 2 * bandwidth
     near = np.abs((masses.lower + masses.upper) / 2 - cuts) < bandwidth
     return np.where(narrow, near / (bandwidth + np.minimum(bandwidth, cuts)), masses.density)
@@ -69,7 +69,7 @@ class Points:
         return normalised(found.masses.log_mass - self.log_proposal)
 
     def at(self, cuts: Array) -> Marginal:
-        if len(cuts) <= 2:
+        if len(cuts) <= 2 or len(cuts) == _CUTS_AT_ONCE:
             return self._at(cuts)
         blocks = np.resize(cuts, (-(-len(cuts) // _CUTS_AT_ONCE), _CUTS_AT_ONCE))
         parts = [self._at(block) for block in blocks]
@@ -83,6 +83,15 @@ class Points:
         below, above = masses.below @ weight, masses.above @ weight
         density = smoothed_density(masses, cuts, self.bandwidth(found, below, above)) @ weight
         return Marginal(below, above, density, self.error(weight * (masses.above - above[:, None])))
+
+    def grouped(self, cuts: Array, groups: int) -> tuple[Array, Array, Array]:
+        """The mass, and the CDF and density at each cut, summed in independent groups."""
+        found = self.measure(cuts)
+        masses, weight = found.masses, self.weights(found)
+        bandwidth = self.bandwidth(found, masses.below @ weight, masses.above @ weight)
+        terms = (weight, weight * masses.below, weight * smoothed_density(masses, cuts, bandwidth))
+        mass, below, density = (t.reshape(*t.shape[:-1], -1, groups).sum(axis=-2) for t in terms)
+        return mass, below, density
 
     def bandwidth(self, found: Measurement, below: Array, above: Array) -> Array:
         """From the spacing of the conditionals' centres, which is all that narrow ones show."""
@@ -100,6 +109,21 @@ class Points:
         """ln ∫ q(σ, θ) dσ dθ (eqs. 5.5, 5.7)."""
         log_weight = self.measure(np.ones(1)).masses.log_mass - self.log_proposal
         return float(log_weight.max() + np.log(np.exp(log_weight - log_weight.max()).mean()))
+
+    def first(self, count: int) -> "Points":
+        """At most about `count` of the points, as whole units and antithetic sets."""
+        step = max(self.units * 8, self.problem.batch)
+        count = max(count // step, 1) * step
+        return replace(self, position=self.position[:, :count], log_proposal=self.log_proposal[:count])
+
+    def resampled(self, count: int, generator: np.random.Generator) -> Array:
+        """Positions of equal weight, in random order."""
+        return self.position[:, self._picks(count, generator)]
+
+    def _picks(self, count: int, generator: np.random.Generator) -> Array:
+        cumulative = np.cumsum(self.weights(self.measure(np.ones(1))))
+        ticks = (np.arange(count) + generator.random()) / count
+        return generator.permutation(np.searchsorted(cumulative, ticks * cumulative[-1]))
 
     def first_guess(self, levels: Array) -> Array:
         found = self.measure(np.ones(1))

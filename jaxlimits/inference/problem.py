@@ -30,6 +30,7 @@ class Problem:
     def __init__(self, model: BaseModel, prior: SignalPrior, moment: float = 0.0) -> None:
         verdict = examine(model, prior, moment)
         self.model, self.prior, self.undecided = verdict.model, prior, verdict.undecided
+        self.artificially_bounded = verdict.artificially_bounded
         self.dimension = len(self.model.sampled)
         weighting = Weighting.of(self.model, prior, verdict.events_without_background)
         self.weighting = dataclasses.replace(weighting, moment=np.float64(moment))
@@ -143,6 +144,23 @@ class Problem:
         below = (found.sigma <= cuts).astype(float)
         masses: Masses = found.masses._replace(below=below, above=1 - below, density=0 * below)
         return found._replace(masses=masses)
+
+    def conditional_quantiles(self, position: Array, level: Array) -> Array:
+        """At each position, the σ below which its conditional posterior holds `level`."""
+        found = self.measure(position, np.ones(1))
+        if self.rule is None:
+            return found.sigma
+        low, high = found.masses.lower, np.maximum(found.masses.upper, found.masses.lower)
+        sigma = low + (high - low) / 4
+        for _ in range(60):
+            masses = self.measure(position, sigma[None]).masses
+            miss = np.where(np.isfinite(masses.log_mass), level - masses.below[0], 0)
+            if np.abs(miss).max() < 1e-3:
+                break
+            low, high = np.where(miss > 0, sigma, low), np.where(miss > 0, high, sigma)
+            newton = sigma + miss / np.maximum(masses.density[0], 1e-300)
+            sigma = np.where((newton >= low) & (newton <= high), newton, (low + high) / 2)
+        return sigma
 
     def values(self, position: Array) -> Array:
         """The parameters' values at some positions, in the order of `model.rows`."""

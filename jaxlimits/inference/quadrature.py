@@ -141,6 +141,21 @@ class Quadrature(Points):
         error = self._box_errors(found)[0][:-1].sum(axis=(1, 2)) + inner
         return Marginal(below, above, masses.density @ weight, error)
 
+    def first(self, count: int) -> Points:
+        return self
+
+    def resampled(self, count: int, generator: np.random.Generator) -> Array:
+        """Each draw is spread over its node's cell, so that the values are continuous."""
+        dimension = self.problem.dimension
+        picks = self._picks(count, generator)
+        box, node = np.divmod(picks, len(_box_rule(dimension)[1]))
+        if not dimension:
+            return self.position[:, picks]
+        weights = clenshaw_curtis(_ORDER[dimension])[1]
+        index = np.array(np.unravel_index(node, [len(weights)] * dimension))
+        inside = np.cumsum(weights)[index] - weights[index] * generator.random(index.shape)
+        return np.vstack([np.zeros(count), self.corners[box].T + self.sides[box].T * inside])
+
     def first_guess(self, levels: Array) -> Array:
         # Refining at an arbitrary cut would be wasted, so start from the boxes as they are.
         return Points(self.problem, self.position, self.log_proposal, 1).first_guess(levels)

@@ -42,14 +42,15 @@ class Run:
 class Stream:
     """Tallies draws from one source, and keeps the first of them."""
 
-    def __init__(self, draws: Draws, units: int, levels: Array, start: Quantiles, independent: bool) -> None:
-        self.draws, self.levels, self.independent = draws, levels, independent
+    def __init__(self, draws: Draws, units: int, levels: Array, start: Quantiles, independent: bool, clock: Clock) -> None:
+        self.draws, self.levels, self.independent, self.clock = draws, levels, independent, clock
         self.tally = Tally(levels, start, units)
         self.kept: list[tuple[Points, Measurement]] = []
 
     def add(self, count: int, tick: Callable[[], None] = lambda: None) -> None:
         for points, found in self.draws(count, self.tally.cuts):
-            if self.tally.count < min(_KEPT_POINTS, max(_KEPT_NUMBERS // len(points.position), _LEAST_DRAWS)):
+            room = np.clip(_KEPT_NUMBERS // len(points.position), _LEAST_DRAWS, _KEPT_POINTS)
+            if self.tally.count < room or self.clock.settings.keep_all:
                 self.kept.append((points, found))
             self.tally.add(found.masses.log_mass - points.log_proposal, found.masses)
             tick()
@@ -81,13 +82,13 @@ class Stream:
         return float(self.tally.count * min((found.errors / found.values).max() / precision, 1e9) ** 2)
 
     def finish(
-        self, name: str, planned: float, complaint: Callable[[], str | None], patience: float, clock: Clock
+        self, name: str, planned: float, complaint: Callable[[], str | None], patience: float
     ) -> str | None:
         """Draw until the precision and the checks are met, or return the check that stays unmet.
 
         Rounds are sized beforehand, with a margin, so that stopping rarely depends on luck.
         """
-        settings, grace = clock.settings, np.inf
+        clock, settings, grace = self.clock, self.clock.settings, np.inf
         goal = settings.samples or max(1.2 * planned, _LEAST_DRAWS)
         state = ""
         while True:
@@ -106,15 +107,6 @@ class Stream:
                 return None
             goal = max(0 if settings.samples else 1.15 * needed, self.tally.count * (2 if failure else 1.15))
 
-    def diagnostics(self) -> dict[str, Any]:
-        tally = self.tally
-        return {
-            "samples": tally.count,
-            "effective_sample_size": tally.effective_size,
-            "rne": tally.rne,
-            "pareto_k": tally.pareto_k()[0],
-        }
-
 
 class MonteCarlo:
     """A pilot of chains, which trains and audits the importance sampler and can replace it."""
@@ -129,7 +121,7 @@ class MonteCarlo:
         points, found = self.chains.weighted(blocks, np.asarray(guess))
         self.start = points.quantiles(levels, np.asarray(guess), 0.03)
         self.warm = points, points.measure(self.start.values)
-        self.pilot = Stream(self.chains.draws, self.chains.count, levels, self.start, False)
+        self.pilot = Stream(self.chains.draws, self.chains.count, levels, self.start, False, clock)
         self.pilot.add(_LEAST_DRAWS // 2)
 
     def run(self) -> Run:
@@ -154,7 +146,7 @@ class MonteCarlo:
                 return f"one draw holds {stream.tally.dominance:.0%} of the variance"
             return chains.complaint()
 
-        failure = stream.finish("hmc", stream.needed(self.settings.precision), complaint, 200, self.clock)
+        failure = stream.finish("hmc", stream.needed(self.settings.precision), complaint, 200)
         if failure:
             raise ConvergenceError(f"the chains did not converge: {failure}")
         extra = {
@@ -163,7 +155,7 @@ class MonteCarlo:
             "acceptance": float(np.mean(chains.mixing.accepted) / chains.mixing.count),
             "leapfrog_steps": int(chains.tuning.steps),
         }
-        return Run(stream.points(), stream.quantiles(), "hmc", reason, stream.diagnostics() | extra)
+        return Run(stream.points(), stream.quantiles(), "hmc", reason, stream.tally.diagnostics() | extra)
 
     def by_importance(self, forced: bool) -> Run | str:
         """A run, or the reason why there is none."""
@@ -207,15 +199,15 @@ class MonteCarlo:
 
         name = "joint" if sampler.joint else "importance"
         planned = max(trial.needed(precision), _TRIAL)
-        if failure := stream.finish(name, planned, complaint, 16 if forced else 2, self.clock):
+        if failure := stream.finish(name, planned, complaint, 16 if forced else 2):
             return failure
         extra = {"degrees_of_freedom": sampler.proposal.dof.tolist(), "tuning": sampler.history}
         reason = "it was asked for" if forced else "its weights passed the audit against the chains"
-        return Run(stream.points(), stream.quantiles(), name, reason, stream.diagnostics() | extra)
+        return Run(stream.points(), stream.quantiles(), name, reason, stream.tally.diagnostics() | extra)
 
     def _stream(self, start: Quantiles | None = None) -> Stream:
         sampler = self.sampler
-        return Stream(sampler.draws, sampler.units, self.levels, start or self.start, sampler.joint)
+        return Stream(sampler.draws, sampler.units, self.levels, start or self.start, sampler.joint, self.clock)
 
     def _chains_are_faster(self, trial: Stream, margin: float) -> bool:
         precision, steps = self.settings.precision, int(self.chains.tuning.steps)

@@ -2,14 +2,16 @@
 
 import numbers
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from jaxlimits.errors import ConvergenceError, JaxlimitsError, unknown_name
+from jaxlimits.model.base import BaseModel
 from jaxlimits.numerics.arrays import Array, real
+from jaxlimits.priors.signal import SignalPrior
 
 METHODS = ("auto", "quadrature", "importance", "hmc", "joint")
 DEFAULT_BUDGET = 900.0
@@ -26,6 +28,19 @@ class Settings:
     budget: float = DEFAULT_BUDGET
     samples: int | None = None
     progress: Progress | None = None
+    keep_all: bool = False  # hold every point in memory, not only the first
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], **defaults: Any) -> "Settings":
+        for name in options.keys() - cls.__dataclass_fields__.keys():
+            raise unknown_name("setting", name, cls.__dataclass_fields__)
+        return cls(**(defaults | dict(options)))
+
+    def record(self, model: BaseModel, prior: SignalPrior) -> dict[str, Any]:
+        """Everything chosen by the caller that bears on a result."""
+        fixed = {name: p.start for name, p in model.parameters.items() if p.fixed}
+        chosen = {name: getattr(self, name) for name in ("precision", "seed", "method", "samples")}
+        return chosen | {"prior": repr(prior), "poi": model.poi.name, "fixed": fixed}
 
     def __post_init__(self) -> None:
         if not (isinstance(self.precision, numbers.Real) and 1e-9 <= self.precision <= 0.5):

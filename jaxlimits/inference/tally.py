@@ -1,5 +1,7 @@
 """Running sums that give a quantile and its error, in memory that does not grow."""
 
+from typing import Any
+
 import numpy as np
 
 from jaxlimits.inference.measure import Masses
@@ -95,20 +97,29 @@ class Tally:
 
     def pareto_k(self) -> tuple[float, float]:
         """The tail index of the weights, and the worst one of the terms w·|F − α|."""
-        size = int(min(self.count / 5, 3 * np.sqrt(self.count), _LARGEST_KEPT - 1))
-        indices = [pareto_k(np.sort(row)[-size - 1 :]) for row in self.largest]
+        indices = [tail_index(row, self.count) for row in self.largest]
         return indices[0], max(indices[1:])
+
+    def diagnostics(self) -> dict[str, Any]:
+        return {
+            "samples": self.count,
+            "effective_sample_size": self.effective_size,
+            "rne": self.rne,
+            "pareto_k": tail_index(self.largest[0], self.count),
+        }
 
     @property
     def log_mass(self) -> float:
         return float(self.log_unit + np.log(self.mass.sum() / self.count))
 
 
-def pareto_k(largest: Array) -> float:
-    """The shape of a generalised Pareto fit to the excesses over the first of some sorted values.
+def tail_index(values: Array, count: int | None = None) -> float:
+    """The shape k of a generalised Pareto fit to the largest of `count` values.
 
     The estimator is that of Zhang and Stephens, Technometrics 51 (2009) 316.
     """
+    count = count or len(values)
+    largest = np.sort(values)[-int(min(count / 5, 3 * np.sqrt(count), _LARGEST_KEPT - 1)) - 1 :]
     if len(largest) < 10:
         return np.inf
     excess = largest[1:] - largest[0]

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxlimits.inference.target import Conditional
-from jaxlimits.model.binned import LinearSlice
-from jaxlimits.numerics.arrays import Array, matmul, total
+from jaxlimits.model.binned import LinearSlice, weigh
+from jaxlimits.numerics.arrays import Array, total
 from jaxlimits.numerics.special import log1pmx
 
 frozen = jax.lax.stop_gradient
@@ -41,7 +41,7 @@ def _shape(bins: LinearSlice, power: Array, sigma: Array) -> _Shape:
     if bins.floor is not None:
         slope = jnp.where(means > bins.floor[:, None], slope, 0)
     rate = slope / jnp.where(means > 0, means, 1)
-    gain, curvature, skew = (matmul(bins.counts, rate**k) + power / sigma**k for k in (1, 2, 3))
+    gain, curvature, skew = (weigh(bins.counts, rate**k) + power / sigma**k for k in (1, 2, 3))
     return _Shape(gain, total(slope), jnp.maximum(curvature, 0), skew)
 
 
@@ -82,21 +82,20 @@ def _relative(bins: LinearSlice, anchor: Array, dtype: Array) -> Callable[[Array
     counts = bins.counts.astype(dtype)
     if bins.totals.pull is None and bins.floor is None:
         signal, background = bins.totals.signal, jnp.where(empty, 1, bins.totals.background)
-        slope = matmul(bins.counts, signal / means) - total(signal)
+        slope = weigh(bins.counts, signal / means) - total(signal)
         share, rest = ((part / means).astype(dtype)[:, None] for part in (anchor * signal, background))
 
         def straight(sigma: Array) -> Array:
             ratio = sigma / anchor
             terms = log1pmx((ratio - 1).astype(dtype) * share, ratio.astype(dtype) * share + rest)
-            second_order = matmul(counts, terms.reshape(len(counts), -1)).reshape(sigma.shape)
-            return second_order + (sigma - anchor) * slope
+            return weigh(counts, terms) + (sigma - anchor) * slope
 
         return straight
 
     def bent(sigma: Array) -> Array:
         ratio = jnp.where(empty, 1, bins.means(sigma) / means)
         terms = log1pmx((ratio - 1).astype(dtype), ratio.astype(dtype))
-        return matmul(counts, terms) + total((bins.counts[:, None] - means) * (ratio - 1))
+        return weigh(counts, terms) + weigh(bins.counts, ratio - 1) - total(means * (ratio - 1))
 
     return jax.vmap(bent)
 

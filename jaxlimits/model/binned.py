@@ -15,7 +15,7 @@ def poisson(counts: Array, means: Array) -> Array:
     It is −∞ where a mean is negative, or is zero with events observed.
     """
     xp = namespace(counts, means)
-    counts = counts[:, None]
+    counts = counts.reshape(len(counts), -1)
     reference = xp.where(counts > 0, counts, 1)
     if traced(reference):
         reference = jax.lax.stop_gradient(reference)
@@ -23,6 +23,14 @@ def poisson(counts: Array, means: Array) -> Array:
     terms = counts * log1pmx(ratio - 1, ratio) + (counts - reference) * ratio
     allowed = (means > 0) | ((means == 0) & (counts == 0))
     return total(xp.where(allowed, terms, -xp.inf))
+
+
+def weigh(counts: Array, values: Array) -> Array:
+    """Σ counts·values over the first axis. Pseudo-experiments have counts for each point."""
+    if counts.ndim == 1:
+        return matmul(counts, values.reshape(len(counts), -1)).reshape(values.shape[1:])
+    weighted = values * jnp.expand_dims(counts, range(1, values.ndim - 1))
+    return total(weighted.reshape(len(counts), -1)).reshape(values.shape[1:])
 
 
 @pytree

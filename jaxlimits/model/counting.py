@@ -48,8 +48,8 @@ def _entries(value: Any) -> list[Any] | None:
     return list(value) if isinstance(value, list | tuple) or np.ndim(value) else None
 
 
-def element(prior: Prior, shape: tuple[int, ...], index: tuple[int, ...]) -> Prior:
-    """One of the priors in a prior whose numbers are arrays."""
+def element(prior: Any, shape: tuple[int, ...], index: tuple[int, ...]) -> Any:
+    """One item of an array, or of a prior whose numbers are arrays."""
     return jax.tree.map(lambda leaf: (leaf + np.zeros(shape))[index], prior)
 
 

@@ -15,14 +15,19 @@ from jaxlimits.model.assembly import assemble
 from jaxlimits.model.base import BaseModel
 from jaxlimits.model.binned import Binned
 from jaxlimits.model.channels import SIGMA, Channel, Sample, is_proportional, refuse_repeats
-from jaxlimits.model.modifiers import BinShift, Modifier, PerBin, parameters_of
+from jaxlimits.model.modifiers import BinShift, Factor, Modifier, PerBin, parameters_of
 from jaxlimits.model.parameters import Correlation, Parameter
 from jaxlimits.model.space import POI
+from jaxlimits.numerics import devices
+from jaxlimits.priors.families import Free
 from jaxlimits.numerics.arrays import Array, assign, double_precision, namespace, real, traced
 
 MAX_BINS = 200_000
 MAX_ENTRIES = 5_000_000
 MAX_COUNT = 1e12
+
+# The constant through which `Model.scaled` acts.
+UNIT = Parameter("(unit)", Free(), 1.0, fixed=True)
 
 
 class Model(BaseModel):
@@ -160,6 +165,19 @@ class Model(BaseModel):
         parts = iter(np.split(entries, np.cumsum([s.yields.size for _, s in self.samples()])))
         return {c.name: {sample.name: next(parts) for sample in c.samples} for c in self.channels}
 
+    def means(self, x: Array) -> Array:
+        """Each bin's mean [bin, point], for arrays like `vector` side by side, σ last."""
+        if traced(x, *jax.tree.leaves(self.likelihood)):
+            return _means(self.likelihood, x)
+        size = 1 if x.shape[1] == 1 else devices.batch_size(len(self.likelihood.yields.nominal), 64, 512)
+        with jax.enable_x64(True):
+            return devices.in_batches(functools.partial(_means, self.likelihood), size, x)
+
+    def asimov(self, signal: Array = 0.0) -> Self:
+        """The same model, observing exactly what it expects at the starting values."""
+        means = self.means(self.vector({self.poi.name: signal})[:, None])[:, 0]
+        return self.with_observed(means)
+
     def with_observed(self, counts: Any) -> Self:
         """The same model with other counts: one array over all bins, or {channel: counts}."""
         if not isinstance(counts, Mapping):
@@ -179,6 +197,29 @@ class Model(BaseModel):
         for name in {"likelihood", "draft"} & vars(self).keys():
             assign(model, **{name: dataclasses.replace(vars(self)[name], counts=model.observed)})
         return model
+
+    def scaled(self, factor: Array, samples: Sequence[str] | None = None, channels: Sequence[str] | None = None) -> Self:
+        """The same model with the yields of some samples and channels multiplied by a number.
+
+        All samples means a change of luminosity. JAX can differentiate through the factor.
+        """
+        self.in_channels(channels)
+        chosen = [samples] if isinstance(samples, str) else samples
+        known = {sample.name for _, sample in self.samples()}
+        for name in set(chosen or ()) - known:
+            raise unknown_name("sample", name, sorted(known))
+        scale = Factor(UNIT, factor)
+
+        def changed(channel: Channel, sample: Sample) -> Sample:
+            applies = self.in_channels(channels)[self.bins[channel.name].start]
+            if applies and (chosen is None or sample.name in chosen):
+                return dataclasses.replace(sample, modifiers=(*sample.modifiers, scale))
+            return sample
+
+        rescaled = [dataclasses.replace(c, samples=[changed(c, s) for s in c.samples]) for c in self.channels]
+        parameters = list(self.parameters.values())
+        model = type(self)(rescaled, correlations=self.correlations, poi=self.poi.name, parameters=parameters)
+        return self._inherited_by(model, lambda p: p)
 
     def substituted(self, change: Callable[[Parameter], Parameter]) -> Self:
         change = functools.cache(change)
@@ -213,3 +254,8 @@ def _refuse_huge_counts(counts: Array) -> None:
 @jax.jit
 def _entries(likelihood: Binned, x: Array) -> Array:
     return likelihood.yields.entries(x)[0]
+
+
+@jax.jit
+def _means(likelihood: Binned, x: Array) -> Array:
+    return likelihood.slice(x.at[-1].set(1.0)).means(x[-1])

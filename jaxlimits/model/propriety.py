@@ -21,7 +21,7 @@ from jaxlimits.model.parameters import Parameter
 from jaxlimits.numerics.arrays import Array
 from jaxlimits.priors.base import FLOOR, Prior
 from jaxlimits.priors.families import Free
-from jaxlimits.priors.signal import Correlated, PowerLaw, SignalPrior
+from jaxlimits.priors.signal import Correlated, PowerLaw, SignalPrior, Uncorrelated
 
 # Free factors that only appear in products are flat up to this multiple of their start.
 _DEGENERATE_RANGE = 1e3
@@ -111,6 +111,7 @@ class Verdict:
     model: BaseModel
     undecided: bool = False  # the tail has to be tested numerically
     events_without_background: float = 0.0
+    artificially_bounded: frozenset[str] = frozenset()
 
 
 def examine(model: BaseModel, prior: SignalPrior, moment: float = 0.0) -> Verdict:
@@ -136,19 +137,25 @@ def examine(model: BaseModel, prior: SignalPrior, moment: float = 0.0) -> Verdic
             f"the posterior diverges at σ = 0: gamma = {prior.gamma:g} must be below "
             f"{1 + lone_events:g}, one more than the events seen where there is no background"
         )
-    model = _without_flat_directions(model, entries)
-    if bounded or model.constraint is not None:
-        return Verdict(model, False, lone_events)
-    if not isinstance(prior, PowerLaw) or not model.likelihood.linear:
-        return Verdict(model, True, lone_events)
+    tamed = _without_flat_directions(model, entries)
+    changed = frozenset(n for n, p in tamed.parameters.items() if p is not model.parameters[n])
+    undecided = not bounded and model.constraint is None and _undecided(model, prior, entries, moment)
+    return Verdict(tamed, undecided, lone_events, changed)
+
+
+def _undecided(model: Model, prior: SignalPrior, entries: list[_Entry], moment: float) -> bool:
+    """Raise if the tail is provably too heavy; otherwise say whether it still might be."""
     correlated = isinstance(prior, Correlated)
-    if (correlated and not moment) or (prior.cutoff and not correlated):
-        return Verdict(model, False, lone_events)
+    if isinstance(prior, Uncorrelated) and prior.cutoff:
+        return False
+    if not isinstance(prior, PowerLaw) or not model.likelihood.linear:
+        return True
+    if correlated and not moment:
+        return False
     needed = moment if correlated else 1 - prior.gamma + moment
     _refuse_heavy_tail(model, prior, entries, needed, moment)
     signal = [entry for entry in entries if entry.signal]
-    undecided = any(e.opaque for e in signal) and all(e.opaque or e.orders for e in signal)
-    return Verdict(model, undecided, lone_events)
+    return any(e.opaque for e in signal) and all(e.opaque or e.orders for e in signal)
 
 
 def _refuse_impossible_counts(model: Model, entries: list[_Entry]) -> None:

@@ -1,0 +1,1 @@
+"""Bundled models. Their numbers are invented and describe no experiment."""

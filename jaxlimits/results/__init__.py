@@ -1,0 +1,1 @@
+"""What every result can do: show itself, and be saved."""
