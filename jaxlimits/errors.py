@@ -1,7 +1,9 @@
 """The errors that input can cause."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class JaxlimitsError(Exception):
@@ -23,3 +25,14 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> JaxlimitsErro
     more = f" and {len(names) - len(shown)} more" if len(shown) < len(names) else ""
     hint = f"choose from {', '.join(map(repr, shown))}{more}" if names else "there are none"
     return JaxlimitsError(f"unknown {kind} {name!r}: {hint}")
+
+
+def optional_module(name: str, extra: str) -> Any:
+    """Import a package that only one of the extras installs."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise JaxlimitsError(
+            f'this needs {name.partition(".")[0]}, from the "{extra}" extra: in the jaxlimits '
+            f'folder, run pip install ".[{extra}]"'
+        ) from None

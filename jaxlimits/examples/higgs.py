@@ -35,25 +35,46 @@ def higgs_combination() -> Model:
     radiation = Parameter("radiation", Gamma(1.0, 0.14))
     lepton = Parameter("lepton_id", TruncatedNormal(1.0, 0.05, 0.5, 1.5))
     trigger = Parameter("jet_trigger", TruncatedNormal(1.0, 0.10, 0.4, 1.6))
-    tags = {"1": Parameter("single_tag", LogNormal(1.0, 0.08)), "2": Parameter("double_tag", LogNormal(1.0, 0.16))}
+    tags = {
+        "1": Parameter("single_tag", LogNormal(1.0, 0.08)),
+        "2": Parameter("double_tag", LogNormal(1.0, 0.16)),
+    }
     w_jets, z_jets = (Parameter(name, LogNormal(1.0, 0.25)) for name in ("w_jets", "z_jets"))
     top = Parameter("top", LogNormal(1.0, 0.12))
-    fakes = {"l": Parameter("fake_leptons", Gamma(1.0, 0.30)), "v": Parameter("fake_met", Gamma(1.0, 0.25)), "q": Parameter("multijet", Gamma(1.0, 0.10))}
-    scale, slope = (Parameter(n, TruncatedNormal(0.0, 1.0, -4.0, 4.0)) for n in ("jet_scale", "v_jets_shape"))
+    fakes = {
+        "l": Parameter("fake_leptons", Gamma(1.0, 0.30)),
+        "v": Parameter("fake_met", Gamma(1.0, 0.25)),
+        "q": Parameter("multijet", Gamma(1.0, 0.10)),
+    }
+    scale, slope = (
+        Parameter(n, TruncatedNormal(0.0, 1.0, -4.0, 4.0)) for n in ("jet_scale", "v_jets_shape")
+    )
 
     channels = []
     for name, (signal, v_jets, tt, fake, resolution, observed) in _CHANNELS.items():
-        common = (luminosity, tags["1" if "1tag" in name else "2"], lepton if name[0] == "l" else trigger)
+        common = (
+            luminosity,
+            tags["1" if "1tag" in name else "2"],
+            lepton if name[0] == "l" else trigger,
+        )
         acceptance = Parameter(f"acceptance_{name}", TruncatedNormal(1.0, 0.15))
         peak, high, low = (
             _template(signal * size, np.exp(-0.5 * ((mass - 115 * shift) / resolution) ** 2))
             for shift, size in ((1.0, 1.0), (1.05, 1.06), (0.95, 0.92))
         )
-        falling, harder, softer = (_template(v_jets, np.exp(-mass / length)) for length in (55, 63, 48))
+        falling, harder, softer = (
+            _template(v_jets, np.exp(-mass / length)) for length in (55, 63, 48)
+        )
         hump = _template(tt, mass**3 * np.exp(-mass / 38))
         samples = [
             Signal("higgs", peak, theory, radiation, acceptance, Shape(scale, high, low), *common),
-            Background("v_jets", falling, w_jets if name[:2] in ("lv", "qq") else z_jets, Shape(slope, harder, softer), *common),
+            Background(
+                "v_jets",
+                falling,
+                w_jets if name[:2] in ("lv", "qq") else z_jets,
+                Shape(slope, harder, softer),
+                *common,
+            ),
             Background("top", hump, top, *common),
             Background("fakes", _template(fake, np.exp(-mass / 45)), fakes[name[0]]),
         ]
@@ -62,6 +83,12 @@ def higgs_combination() -> Model:
         "theory": ["signal_theory", "radiation", "w_jets", "z_jets", "top", "v_jets_shape"],
         "tagging": ["single_tag", "double_tag"],
     }
-    correlations = [Correlation(list(tags.values()), [[1.0, 0.7], [0.7, 1.0]]), Correlation([w_jets, z_jets], [[1.0, 0.5], [0.5, 1.0]])]
+    correlations = [
+        Correlation(list(tags.values()), [[1.0, 0.7], [0.7, 1.0]]),
+        Correlation([w_jets, z_jets], [[1.0, 0.5], [0.5, 1.0]]),
+    ]
     model = Model(channels, correlations=correlations, groups=groups)
-    return model.annotated(notes=("this example is invented; it describes no experiment",), sources={"example": "higgs"})
+    return model.annotated(
+        notes=("this example is invented; it describes no experiment",),
+        sources={"example": "higgs"},
+    )

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxlimits.errors import JaxlimitsError
@@ -49,7 +49,9 @@ def load(
             raise document.error(f"this is a single patch, with no point {point!r} to choose")
         chosen = patches.Patch("", {}, document)
     else:
-        chosen = patches.choose(patches.read_patchset(document, workspace.value), point, document.place)
+        chosen = patches.choose(
+            patches.read_patchset(document, workspace.value), point, document.place
+        )
     return _patched(workspace, chosen, sources | more, poi, measurement)
 
 
@@ -57,16 +59,19 @@ def load_patchset(
     path: files.PathLike | Mapping[str, Any],
     patchset: Document,
     *,
+    points: Sequence[patches.Point] | None = None,
     poi: str | None = None,
     measurement: str | None = None,
-) -> Iterator[tuple[patches.Patch, Model]]:
-    """Every point of a patchset, with its model."""
+) -> dict[str, Model]:
+    """The model of every point of a patchset, or of some `points`, by name."""
     workspace, sources = _document(path, "workspace")
     document, more = _document(patchset, "patch")
     if isinstance(document.value, list):
         raise document.error("this is a single patch, not a patchset")
-    for patch in patches.read_patchset(document, workspace.value):
-        yield patch, _patched(workspace, patch, sources | more, poi, measurement)
+    chosen = patches.read_patchset(document, workspace.value)
+    if points is not None:
+        chosen = [patches.choose(chosen, point, document.place) for point in points]
+    return {p.name: _patched(workspace, p, sources | more, poi, measurement) for p in chosen}
 
 
 def is_json(source: files.Source) -> bool:
@@ -94,4 +99,6 @@ def _patched(
 ) -> Model:
     label = f"{workspace.place} patched with {patch.name or patch.operations.place}"
     model = read_workspace(Node(patch.apply(workspace.value), label), poi, measurement)
-    return model.annotated(sources=sources | ({"point": patch.name} if patch.name else {}))
+    return model.annotated(
+        sources=sources | ({"point": patch.name} if patch.name else {}), coordinates=patch.values
+    )

@@ -33,7 +33,9 @@ class Patch:
             step = Node(operation, f"operation {i}", self.operations).fields(("op", "path"), None)
             try:
                 if operation["op"] == "copy":
-                    copied += len(json.dumps(jsonpointer.resolve_pointer(patched, step["from"].text())))
+                    copied += len(
+                        json.dumps(jsonpointer.resolve_pointer(patched, step["from"].text()))
+                    )
                     if copied > _MAX_COPIED_BYTES:
                         raise step.error(f"the patch copies over {_MAX_COPIED_BYTES >> 20} MiB")
                 patched = jsonpatch.apply_patch(patched, json.loads(json.dumps([operation])), True)
@@ -65,7 +67,10 @@ def read_patchset(patchset: Node, workspace: Any) -> list[Patch]:
     for entry in patchset.each("patches", "patch"):
         about = entry.fields(("metadata", "patch"))["metadata"].fields(("name", "values"), None)
         name = about["name"].text()
-        values = [v.value if isinstance(v.value, str) else v.number() for v in about.each("values", "value")]
+        values = [
+            v.value if isinstance(v.value, str) else v.number()
+            for v in about.each("values", "value")
+        ]
         if len(values) != len(labels):
             raise about.error(f"{len(values)} values for {len(labels)} labels")
         if name in patches:
@@ -81,11 +86,19 @@ def choose(patches: Sequence[Patch], point: Point | None, where: str) -> Patch:
         return patches[0]
     if point is None:
         names = ", ".join(patch.name for patch in patches[:4])
-        raise JaxlimitsError(f"{where} holds {len(patches)} points; choose one (--point): {names}, …")
-    parts = point.split(",") if isinstance(point, str) else point if isinstance(point, Sequence) else [point]
-    wanted = [_number_or_text(part) for part in parts]
+        raise JaxlimitsError(
+            f"{where} holds {len(patches)} points; choose one (--point): {names}, …"
+        )
+    parts = (
+        point.split(",")
+        if isinstance(point, str)
+        else point
+        if isinstance(point, Sequence)
+        else [point]
+    )
+    wanted = [number_or_text(part) for part in parts]
     matches = [patch for patch in patches if patch.name == point] or [
-        patch for patch in patches if list(map(_number_or_text, patch.values.values())) == wanted
+        patch for patch in patches if list(map(number_or_text, patch.values.values())) == wanted
     ]
     if len(matches) > 1:
         raise JaxlimitsError(f"{where}: several points have the values {point}; choose by name")
@@ -94,7 +107,7 @@ def choose(patches: Sequence[Patch], point: Point | None, where: str) -> Patch:
     return matches[0]
 
 
-def _number_or_text(value: float | str) -> float | str:
+def number_or_text(value: float | str) -> float | str:
     try:
         return float(value)
     except (TypeError, ValueError):

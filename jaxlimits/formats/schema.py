@@ -37,7 +37,9 @@ class Node:
         if optional is not None:
             for key in self.value:
                 if key not in required and key not in optional:
-                    raise self.error(f"unknown field {key!r}; allowed: {', '.join([*required, *optional])}")
+                    raise self.error(
+                        f"unknown field {key!r}; allowed: {', '.join([*required, *optional])}"
+                    )
         return self
 
     def __contains__(self, key: str) -> bool:

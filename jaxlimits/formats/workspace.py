@@ -220,7 +220,9 @@ def _parameters(
         except JaxlimitsError as error:
             raise given.error(str(error)) from None
         start = starts[i] if held or is_poi else np.clip(starts[i], *bounds)
-        parameters.append(Parameter(f"{name}[{i}]" if kind in _PER_BIN else name, prior, start, held))
+        parameters.append(
+            Parameter(f"{name}[{i}]" if kind in _PER_BIN else name, prior, start, held)
+        )
     return parameters
 
 

@@ -56,13 +56,20 @@ class Mixing:
 
 class Chains:
     def __init__(
-        self, problem: Problem, mode: Mode, levels: Array, generator: np.random.Generator, clock: Clock
+        self,
+        problem: Problem,
+        mode: Mode,
+        levels: Array,
+        generator: np.random.Generator,
+        clock: Clock,
     ) -> None:
         self.problem, self.levels, self.generator, self.clock = problem, levels, generator, clock
         self.count = 2048 if devices.accelerated() and problem.width < 5000 else 128
         size = problem.dimension + 1
         untilted = Tilt(np.ones(len(levels)), np.ones(len(levels)), np.zeros(len(levels)))
-        self.tuning = Tuning(mode.whitening, untilted, np.arange(size + 1) / size, np.int64(5), np.float64(1.5))
+        self.tuning = Tuning(
+            mode.whitening, untilted, np.arange(size + 1) / size, np.int64(5), np.float64(1.5)
+        )
         self.step_size = np.float64(0.7 / size**0.25)
         self.position = self._scatter(mode)
         self.mixing = Mixing(mode.whitening.mean)
@@ -80,7 +87,9 @@ class Chains:
     def advance(self) -> Block:
         seed = self.generator.integers(2**32, size=2, dtype=np.uint32)
         start = devices.spread(self.position)
-        block = jax.device_get(advance(self.problem.draft, self.tuning, start, self.step_size, seed))
+        block = jax.device_get(
+            advance(self.problem.draft, self.tuning, start, self.step_size, seed)
+        )
         self.position, self.step_size = block.states.position[-1], block.step_size[-1]
         self.gradients += BLOCK * self.count * (int(self.tuning.steps) + 1)
         self.mixing.add(block)
@@ -98,7 +107,9 @@ class Chains:
                     blocks.append(block)
             settled = number >= 2 and self.mixing.between().max() < _WARM and not _drifting(blocks)
             if settled and self.mixing.stuck.mean() < 0.02:
-                self.step_size = np.exp(np.log(np.concatenate([b.step_size for b in blocks])).mean())
+                self.step_size = np.exp(
+                    np.log(np.concatenate([b.step_size for b in blocks])).mean()
+                )
                 self.tuning = devices.resident(self.tuning._replace(gain=np.float64(0)))
                 self._respawn(blocks[-1])
                 self.mixing = Mixing(self.position.mean(axis=1))
@@ -122,7 +133,9 @@ class Chains:
         """Restart stuck or stranded chains from healthy ones; return which were healthy."""
         height = block.states.log_density[-1]
         margin = 12 + 4 * np.sqrt(len(self.position))
-        healthy = (height > np.quantile(np.maximum(height, -1e300), 0.9) - margin) & ~self.mixing.stuck
+        healthy = (
+            height > np.quantile(np.maximum(height, -1e300), 0.9) - margin
+        ) & ~self.mixing.stuck
         if not healthy.any():
             return np.isfinite(height)
         donors = self.generator.choice(np.flatnonzero(healthy), self.count)
@@ -133,7 +146,10 @@ class Chains:
         healthy = self._respawn(blocks[-1])
         if not healthy.any():
             raise ConvergenceError("the chains found no point where the posterior is positive")
-        states = jax.tree.map(lambda *parts: np.concatenate(parts)[2 * first :, ..., healthy], *(b.states for b in blocks))
+        states = jax.tree.map(
+            lambda *parts: np.concatenate(parts)[2 * first :, ..., healthy],
+            *(b.states for b in blocks),
+        )
         position, gradient = np.hstack(states.position), np.hstack(states.gradient)
         whitening, spread = self.tuning.whitening.refitted(position, gradient)
         # Only a coordinate that the data constrain can have a barrier to jump.
@@ -154,7 +170,9 @@ class Chains:
         weight = 1 / (1 + old.boost @ step)
         upper = self.levels >= 0.5
         tail = np.maximum(np.minimum(self.levels, 1 - self.levels), 0.005)
-        inner, cut = (weighted_quantile(sigma, weight, np.where(upper, 1 - t, t)) for t in (1.8 * tail, tail))
+        inner, cut = (
+            weighted_quantile(sigma, weight, np.where(upper, 1 - t, t)) for t in (1.8 * tail, tail)
+        )
         width = np.where(upper, 1, -1) * np.maximum(np.abs(cut - inner), 1e-12 * cut + 1e-300) * 0.6
         return Tilt(cut, width, np.maximum(0.3 / tail - 1, 0))
 
@@ -162,9 +180,15 @@ class Chains:
         position = np.hstack([np.hstack(block.states.position) for block in blocks])
         log_density = np.concatenate([block.states.log_density.ravel() for block in blocks])
         found = self.problem.measure(position, cuts)
-        alive = np.isfinite(found.log_joint) & np.isfinite(found.masses.log_mass) & np.isfinite(log_density)
+        alive = (
+            np.isfinite(found.log_joint)
+            & np.isfinite(found.masses.log_mass)
+            & np.isfinite(log_density)
+        )
         with np.errstate(invalid="ignore"):
-            log_proposal = np.where(alive, found.masses.log_mass - found.log_joint + log_density, np.inf)
+            log_proposal = np.where(
+                alive, found.masses.log_mass - found.log_joint + log_density, np.inf
+            )
         return Points(self.problem, position, log_proposal, self.count, False), found
 
     def draws(self, count: int, cuts: Array) -> Iterator[tuple[Points, Measurement]]:
@@ -174,7 +198,11 @@ class Chains:
 
 def _drifting(blocks: list[Block]) -> bool:
     """Whether the log density or σ's coordinate still moves from the first half to the second."""
-    series = np.concatenate([np.stack([b.states.log_density, b.states.position[:, 0]], axis=1) for b in blocks])
+    series = np.concatenate(
+        [np.stack([b.states.log_density, b.states.position[:, 0]], axis=1) for b in blocks]
+    )
     early, late = np.split(np.maximum(series, -1e30), 2)
     change = late.mean(axis=0) - early.mean(axis=0)
-    return bool(np.any(np.abs(change.mean(axis=1)) > 3.5 * change.std(axis=1) / np.sqrt(change.shape[1])))
+    return bool(
+        np.any(np.abs(change.mean(axis=1)) > 3.5 * change.std(axis=1) / np.sqrt(change.shape[1]))
+    )

@@ -23,7 +23,11 @@ def run(problem: Problem, levels: Array, settings: Settings) -> Run:
     # With nothing to sample, importance sampling is the σ integral itself.
     nothing_to_sample = method == "importance" and problem.concave and not problem.dimension
     preface = ""
-    if method == "quadrature" or nothing_to_sample or (method == "auto" and few and not settings.samples):
+    if (
+        method == "quadrature"
+        or nothing_to_sample
+        or (method == "auto" and few and not settings.samples)
+    ):
         try:
             return _by_quadrature(problem.for_quadrature(), levels, settings, clock)
         except ConvergenceError as error:

@@ -31,6 +31,29 @@ def _log_norm(prior: SignalPrior) -> float:
     )
 
 
+def proper_cutoff(prior: SignalPrior) -> float:
+    _log_norm(prior)
+    assert isinstance(prior, PowerLaw)
+    assert prior.cutoff
+    return prior.cutoff
+
+
+def prior_draws(problem: Problem, x: Array, generator: np.random.Generator) -> Array:
+    """σ from its proper prior, given the other parameters' values."""
+    prior, share = problem.prior, generator.random(x.shape[1])
+    if isinstance(prior, Prior):
+        values, weights = prior.nodes
+        negative = weights[values < 0].sum()
+        return prior.quantile(negative + (1 - negative) * share)
+    drawn = proper_cutoff(prior) * share ** (1 / (1 - problem.weighting.gamma))
+    if not isinstance(prior, Correlated):
+        return drawn
+    at_unit_signal = np.vstack([x[:-1], np.ones_like(share)])
+    return drawn / np.asarray(
+        _acceptance(problem.model.likelihood, at_unit_signal, problem.weighting.included)
+    )
+
+
 def marginal_prior(problem: Problem, sigma: Array) -> Array:
     """π(σ) = ∫ π(σ | θ)·π(θ) dθ (eq. 3.15)."""
     model, prior = problem.model, problem.prior
@@ -54,7 +77,9 @@ def marginal_prior(problem: Problem, sigma: Array) -> Array:
     acceptance = np.asarray(_acceptance(model.likelihood, x, problem.weighting.included))
     order = np.argsort(acceptance)
     terms = (weights * np.maximum(acceptance, 0) ** (1 - prior.gamma))[order]
-    allowed = np.interp(prior.cutoff / positive, acceptance[order], np.cumsum(terms) - terms / 2, 0, terms.sum())
+    allowed = np.interp(
+        prior.cutoff / positive, acceptance[order], np.cumsum(terms) - terms / 2, 0, terms.sum()
+    )
     return allowed * positive**-prior.gamma / norm * (sigma >= 0)
 
 
@@ -67,7 +92,9 @@ def _log_integral(problem: Problem, settings: Settings) -> float:
     """ln ∫ q with a normalised signal prior. Chains cannot give it, so they are not used."""
     norm = _log_norm(problem.prior)
     few = problem.dimension <= (2 if problem.concave else 1)
-    settings = dataclasses.replace(settings, method="auto" if few else "importance", samples=None if few else 2**16)
+    settings = dataclasses.replace(
+        settings, method="auto" if few else "importance", samples=None if few else 2**16
+    )
     points = engine.run(problem, np.array([0.5]), settings).points
     if not points.normalised_proposal:
         raise JaxlimitsError("neither quadrature nor importance sampling can integrate this model")
@@ -78,7 +105,9 @@ def log_marginal_density(problem: Problem, settings: Settings) -> float:
     """ln m(n) = ln ∫ L·π dσ dθ (eqs. 3.16, 5.5), with every prior normalised."""
     model = problem.model
     if model.constraint is not None or model.correlations:
-        raise JaxlimitsError("the marginal density is unavailable with correlated nuisances or a constrained σ")
+        raise JaxlimitsError(
+            "the marginal density is unavailable with correlated nuisances or a constrained σ"
+        )
     constant = -sum(float(p.prior.log_normalisation()) for p in model.sampled)
     if isinstance(model, Model):
         constant += sum(n * math.log(n) - n - math.lgamma(n + 1) for n in model.observed if n > 0)

@@ -86,10 +86,14 @@ def advance(target: Target, tuning: Tuning, start: Array, step_size: Array, seed
             position = carry[0].position + step * whitening.push(carry[1])
             gradient, (value, sigma) = jax.grad(log_density, has_aux=True)(position)
             gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
-            return State(position, value, gradient, sigma), carry[1] + step * whitening.pull(gradient)
+            return State(position, value, gradient, sigma), carry[1] + step * whitening.pull(
+                gradient
+            )
 
         steps = jnp.where(jumping, 1, tuning.steps)
-        end, momentum = jax.lax.fori_loop(0, steps, leapfrog, (state._replace(position=position), momentum))
+        end, momentum = jax.lax.fori_loop(
+            0, steps, leapfrog, (state._replace(position=position), momentum)
+        )
         momentum -= step / 2 * whitening.pull(end.gradient)
         kinetic = total(momentum**2 - noise[:size] ** 2) / 2
         chance = jnp.exp(jnp.minimum(end.log_density - state.log_density - kinetic + asymmetry, 0))

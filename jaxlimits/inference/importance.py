@@ -26,7 +26,7 @@ class Sampler:
         self.problem, self.levels, self.generator = problem, levels, generator
         self.joint = problem.rule is None
         self.units = problem.batch // 4
-        self.history: list[float] = []
+        self.history: list[list[float]] = []
 
     def training(self, points: Points, found: Measurement) -> Training:
         levels = self.levels[:, None]
@@ -44,11 +44,13 @@ class Sampler:
         self.proposal = matched(training, np.linalg.qr(rows.T, mode="r").T)
 
     def rematch(self, training: Training) -> None:
-        self.proposal = matched(training, np.linalg.qr(np.hstack(self.proposal.factor).T, mode="r").T / np.sqrt(2))
+        self.proposal = matched(
+            training, np.linalg.qr(np.hstack(self.proposal.factor).T, mode="r").T / np.sqrt(2)
+        )
 
     def tune(self, training: Training) -> None:
         self.proposal, variances = tuned(self.proposal, training, self.generator)
-        self.history += variances.tolist()
+        self.history.append(variances.tolist())
 
     def draws(self, count: int, cuts: Array) -> Iterator[tuple[Points, Measurement]]:
         problem, size = self.problem, self.problem.batch
@@ -62,12 +64,17 @@ class Sampler:
             found = problem.completed(found._replace(means=None), each_cut)
             return Points(problem, position, jax.device_get(log_proposal), self.units), found
 
-        seeds = (self.generator.integers(2**32, size=2, dtype=np.uint32) for _ in range(-(-count // size)))
+        seeds = (
+            self.generator.integers(2**32, size=2, dtype=np.uint32)
+            for _ in range(-(-count // size))
+        )
         return devices.pipeline(run, seeds)
 
     def efficiency_on(self, draws: Training) -> float:
         """The effective share of the sample that the proposal would have, judged by these draws."""
-        log_ratio = (draws.log_density - self.proposal.log_density(draws.position))[draws.weight > 0]
+        log_ratio = (draws.log_density - self.proposal.log_density(draws.position))[
+            draws.weight > 0
+        ]
         weight = draws.weight[draws.weight > 0]
         return float(np.exp(-(weight @ (log_ratio - weight @ log_ratio) ** 2)))
 
@@ -84,7 +91,9 @@ class Sampler:
             return f"one point holds {tally.dominance:.0%} of the variance"
         log_ratio = audit.log_density - tally.log_mass - self.proposal.log_density(audit.position)
         variance = audit.residual**2 @ (audit.weight * np.exp(np.minimum(log_ratio, 300)))
-        excess = float((variance * tally.wanted * (1 - tally.wanted) / (tally.term_variance + 1e-14)).max())
+        excess = float(
+            (variance * tally.wanted * (1 - tally.wanted) / (tally.term_variance + 1e-14)).max()
+        )
         if excess > _MAX_UNSEEN_VARIANCE:
             return f"the chains find {excess:.2g} times the variance that the weights show"
         return None

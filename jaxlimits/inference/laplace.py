@@ -36,7 +36,9 @@ def _objective(problem: Problem, position: Array) -> tuple[Array, Array, Array]:
     with np.errstate(all="ignore"):
         rest = found.log_joint - poisson(counts, found.means)
         live = found.means.max(axis=1) > 1e-6
-        value = rest + poisson(np.where(live, np.maximum(counts, _PSEUDO_COUNT), counts), found.means)
+        value = rest + poisson(
+            np.where(live, np.maximum(counts, _PSEUDO_COUNT), counts), found.means
+        )
     return np.nan_to_num(value, nan=-np.inf, neginf=-np.inf), rest, found.means
 
 
@@ -66,17 +68,23 @@ def _gauss_newton(problem: Problem, position: Array, hold_sigma: bool) -> tuple[
     if problem.dimension:
         index = 1 + np.concatenate(space.coordinates)
         prior_slope[index] = (around[:, 2] - around[:, 0]) / 2e-3
-        prior_curvature[index] = np.maximum((2 * around[:, 1] - around[:, 0] - around[:, 2]) / 1e-6, 0.05)
+        prior_curvature[index] = np.maximum(
+            (2 * around[:, 1] - around[:, 0] - around[:, 2]) / 1e-6, 0.05
+        )
 
     dense, local = jacobian[:, :shared], jacobian[bins, shared + colour]
-    gradient = np.concatenate([slope[:shared] + residual @ dense, prior_slope[shared:] + residual[bins] * local])
+    gradient = np.concatenate(
+        [slope[:shared] + residual @ dense, prior_slope[shared:] + residual[bins] * local]
+    )
     softness = local / prior_curvature[shared:]
     effective = 1 / (1 / weight + np.bincount(bins, local * softness, len(weight)))
     hessian = np.diag(prior_curvature[:shared]) + dense.T @ (effective[:, None] * dense)
     factor = _inverse_root(hessian, hold_sigma, 0.05)
     coupling = -(softness * effective[bins])[:, None] * (dense @ factor)[bins]
     variance = (1 - local * softness * effective[bins]) / prior_curvature[shared:]
-    return gradient, Whitening(position, np.vstack([factor, coupling]), np.sqrt(np.maximum(variance, 1e-16)))
+    return gradient, Whitening(
+        position, np.vstack([factor, coupling]), np.sqrt(np.maximum(variance, 1e-16))
+    )
 
 
 def _newton(problem: Problem, position: Array, hold_sigma: bool) -> tuple[Array, Whitening]:

@@ -10,14 +10,23 @@ from jaxlimits.inference import engine
 from jaxlimits.inference.posterior import Posterior, central_levels
 from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.results import Interval, Limit
-from jaxlimits.inference.settings import DEFAULT_BUDGET, Clock, Progress, Settings, checked_level, checked_levels
+from jaxlimits.inference.settings import (
+    DEFAULT_BUDGET,
+    Clock,
+    Progress,
+    Settings,
+    checked_level,
+    checked_levels,
+)
 from jaxlimits.model.base import BaseModel
 from jaxlimits.numerics.arrays import double_precision
 from jaxlimits.priors.signal import CORRELATED, SignalPrior, signal_prior
 
 
 @double_precision
-def posterior(model: BaseModel, *, level: Any = 0.95, prior: SignalPrior | str = CORRELATED, **settings: Any) -> Posterior:
+def posterior(
+    model: BaseModel, *, level: Any = 0.95, prior: SignalPrior | str = CORRELATED, **settings: Any
+) -> Posterior:
     """The posterior, integrated until its quantiles at one or more levels have the precision.
 
     The settings are those of `upper_limit`.
@@ -25,7 +34,9 @@ def posterior(model: BaseModel, *, level: Any = 0.95, prior: SignalPrior | str =
     if not isinstance(model, BaseModel):
         raise JaxlimitsError(f"expected a model, from load, counting or Model, not {model!r:.60}")
     levels, chosen = checked_levels(level).ravel(), Settings.of(settings)
-    return Posterior(engine.run(Problem(model, signal_prior(prior)), levels, chosen), levels, chosen)
+    return Posterior(
+        engine.run(Problem(model, signal_prior(prior)), levels, chosen), levels, chosen
+    )
 
 
 def upper_limit(
@@ -48,7 +59,9 @@ def upper_limit(
     """
     settings = {"precision": precision, "seed": seed, "method": method, "budget": budget}
     level = checked_level(level)
-    return posterior(model, level=level, prior=prior, samples=samples, progress=progress, **settings).limit(level)
+    return posterior(
+        model, level=level, prior=prior, samples=samples, progress=progress, **settings
+    ).limit(level)
 
 
 def interval(
@@ -76,9 +89,17 @@ def interval(
         found = posterior(model, level=levels[1], prior=prior, **settings | {"seed": seed})
         runs.append(found.interval(level, kind))
         ends = np.mean([(run.lower, run.upper) for run in runs], axis=0)
-        errors = np.linalg.norm([(run.lower_error, run.upper_error) for run in runs], axis=0) / len(runs)
+        errors = np.linalg.norm([(run.lower_error, run.upper_error) for run in runs], axis=0) / len(
+            runs
+        )
         goal = chosen.precision * ends[1]
         if found.exact or chosen.samples or errors.max() <= goal:
-            numbers = dict(zip(("lower", "upper", "lower_error", "upper_error"), [*ends.tolist(), *errors.tolist()], strict=True))
+            numbers = dict(
+                zip(
+                    ("lower", "upper", "lower_error", "upper_error"),
+                    [*ends.tolist(), *errors.tolist()],
+                    strict=True,
+                )
+            )
             return dataclasses.replace(runs[0], **numbers)
         clock.tick("shortest interval", (goal / errors.max()) ** 2)

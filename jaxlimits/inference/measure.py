@@ -98,7 +98,9 @@ def split(window: Window, cuts: Array, rule: Rule, root: Array, group: bool) -> 
     )
 
 
-def integrate(conditional: Conditional, guess: Array, cuts: Array, rule: Rule, depth: Array) -> Masses:
+def integrate(
+    conditional: Conditional, guess: Array, cuts: Array, rule: Rule, depth: Array
+) -> Masses:
     weighting = conditional.weighting
     if rule.variable == "log":
         return split(searched_window(conditional, guess, depth), cuts, rule, 1.0, group=True)

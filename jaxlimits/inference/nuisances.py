@@ -20,7 +20,13 @@ class Densities(NamedTuple):
     prior: Array
 
 
-def densities(points: Points, position: Array, weight: Array, names: Sequence[str], grids: Sequence[Array] | None) -> Densities:
+def densities(
+    points: Points,
+    position: Array,
+    weight: Array,
+    names: Sequence[str],
+    grids: Sequence[Array] | None,
+) -> Densities:
     sampled = points.problem.model.sampled
     known = [p.name for p in sampled]
     for name in set(names) - set(known):
@@ -34,18 +40,30 @@ def densities(points: Points, position: Array, weight: Array, names: Sequence[st
         for prior, row in zip(priors, z, strict=True):
             low, high = weighted_quantile(row, weight, [3e-4, 1 - 3e-4])
             low, high = (low, high) if isinstance(prior, Free) else (min(low, -3.2), max(high, 3.2))
-            grids.append(np.linspace(*prior.chart(np.array([low, high]))[0], 201 if len(names) == 1 else 61))
+            grids.append(
+                np.linspace(*prior.chart(np.array([low, high]))[0], 201 if len(names) == 1 else 61)
+            )
     grids = [np.asarray(grid, float) for grid in grids]
     at = [prior.coordinate(grid) for prior, grid in zip(priors, grids, strict=True)]
-    density = _exact(points, index, at) if isinstance(points, Quadrature) else _smoothed(z, weight, at)
+    density = (
+        _exact(points, index, at) if isinstance(points, Quadrature) else _smoothed(z, weight, at)
+    )
     stretch = [
-        np.where((grid > prior.lower) & (grid < prior.upper), np.exp(-np.maximum(prior.chart(a)[1], -600)), 0)
+        np.where(
+            (grid > prior.lower) & (grid < prior.upper),
+            np.exp(-np.maximum(prior.chart(a)[1], -600)),
+            0,
+        )
         for prior, grid, a in zip(priors, grids, at, strict=True)
     ]
     if not all(prior.proper for prior in priors):
         return Densities(tuple(grids), density * _outer(stretch), None)
-    before = _outer([np.exp(prior.log_density(grid)) for prior, grid in zip(priors, grids, strict=True)])
-    return Densities(tuple(grids), density * _outer(stretch), before * _copula(points, names, grids))
+    before = _outer(
+        [np.exp(prior.log_density(grid)) for prior, grid in zip(priors, grids, strict=True)]
+    )
+    return Densities(
+        tuple(grids), density * _outer(stretch), before * _copula(points, names, grids)
+    )
 
 
 def _outer(factors: Sequence[Array]) -> Array:
@@ -58,8 +76,15 @@ def _copula(points: Points, names: Sequence[str], grids: Sequence[Array]) -> Arr
         if len(names) == 2 and set(names) <= set(members):
             i, j = map(members.index, names)
             rho = correlation.matrix[i, j]
-            a, b = np.ix_(*(np.asarray(correlation.parameters[k].prior.normal_score(g)) for k, g in zip((i, j), grids, strict=True)))
-            return np.exp((2 * rho * a * b - rho**2 * (a * a + b * b)) / (2 - 2 * rho**2)) / np.sqrt(1 - rho**2)
+            a, b = np.ix_(
+                *(
+                    np.asarray(correlation.parameters[k].prior.normal_score(g))
+                    for k, g in zip((i, j), grids, strict=True)
+                )
+            )
+            return np.exp(
+                (2 * rho * a * b - rho**2 * (a * a + b * b)) / (2 - 2 * rho**2)
+            ) / np.sqrt(1 - rho**2)
     return 1.0
 
 
@@ -85,7 +110,9 @@ def _smoothed(z: Array, weight: Array, at: list[Array]) -> Array:
         mean = weight @ row
         width = share * np.sqrt(weight @ (row - mean) ** 2)
         centres = mean + (row - mean) * np.sqrt(1 - share**2)
-        kernels.append(np.exp(-0.5 * ((grid[:, None] - centres) / width) ** 2) / (width * np.sqrt(2 * np.pi)))
+        kernels.append(
+            np.exp(-0.5 * ((grid[:, None] - centres) / width) ** 2) / (width * np.sqrt(2 * np.pi))
+        )
     return kernels[0] @ weight if len(z) == 1 else (kernels[0] * weight) @ kernels[1].T
 
 

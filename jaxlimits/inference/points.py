@@ -73,7 +73,9 @@ class Points:
             return self._at(cuts)
         blocks = np.resize(cuts, (-(-len(cuts) // _CUTS_AT_ONCE), _CUTS_AT_ONCE))
         parts = [self._at(block) for block in blocks]
-        return Marginal(*(np.concatenate(column)[: len(cuts)] for column in zip(*parts, strict=True)))
+        return Marginal(
+            *(np.concatenate(column)[: len(cuts)] for column in zip(*parts, strict=True))
+        )
 
     def _at(self, cuts: Array) -> Marginal:
         return self.summarise(self.measure(cuts), cuts)
@@ -114,7 +116,9 @@ class Points:
         """At most about `count` of the points, as whole units and antithetic sets."""
         step = max(self.units * 8, self.problem.batch)
         count = max(count // step, 1) * step
-        return replace(self, position=self.position[:, :count], log_proposal=self.log_proposal[:count])
+        return replace(
+            self, position=self.position[:, :count], log_proposal=self.log_proposal[:count]
+        )
 
     def resampled(self, count: int, generator: np.random.Generator) -> Array:
         """Positions of equal weight, in random order."""
@@ -135,10 +139,14 @@ class Points:
         if self.problem.rule is None:
             found = self.measure(np.ones(1))
             guess, tolerance = weighted_quantile(found.sigma, self.weights(found), levels), np.inf
-        return solve(self.at, levels, self.first_guess(levels) if guess is None else guess, tolerance)
+        return solve(
+            self.at, levels, self.first_guess(levels) if guess is None else guess, tolerance
+        )
 
 
-def solve(at: Callable[[Array], Marginal], levels: Array, guess: Array, tolerance: float) -> Quantiles:
+def solve(
+    at: Callable[[Array], Marginal], levels: Array, guess: Array, tolerance: float
+) -> Quantiles:
     """Newton's method on ln(tail probability) against ln σ, kept inside a shrinking bracket."""
     upper_tail = levels >= 0.5
     wanted, sign = np.where(upper_tail, 1 - levels, levels), np.where(upper_tail, 1.0, -1.0)
@@ -157,7 +165,9 @@ def solve(at: Callable[[Array], Marginal], levels: Array, guess: Array, toleranc
         done |= (np.abs(tail - wanted) < 0.02 * marginal.error) & (np.abs(excess) < 0.05)
         if done.all():
             step = np.where(np.abs(excess) < min(0.1, 2 * tolerance + 0.05), step, 0)
-            step = 0 * step if tolerance == np.inf else np.clip(step, low - position, high - position)
+            step = (
+                0 * step if tolerance == np.inf else np.clip(step, low - position, high - position)
+            )
             density = np.maximum(marginal.density, 1e-300)
             return Quantiles(sigma * np.exp(step), marginal.error / density, density)
         inside = (position + step > low) & (position + step < high)

@@ -30,7 +30,11 @@ class Posterior:
     """
 
     def __init__(self, run: Run, levels: Array, settings: Settings) -> None:
-        self.run, self.levels, self.settings = run, levels, dataclasses.replace(settings, progress=None)
+        self.run, self.levels, self.settings = (
+            run,
+            levels,
+            dataclasses.replace(settings, progress=None),
+        )
         self.points, self.problem = run.points, run.points.problem
         self.model, self.prior = self.problem.model, self.problem.prior
 
@@ -80,7 +84,9 @@ class Posterior:
     def limit(self, level: float = 0.95) -> Limit:
         """One quantile, with its error and diagnostics."""
         found = self._quantiles(np.array([checked_level(level)]))
-        return Limit(value=float(found.values[0]), error=float(found.errors[0]), **self._about(level))
+        return Limit(
+            value=float(found.values[0]), error=float(found.errors[0]), **self._about(level)
+        )
 
     @double_precision
     def interval(self, level: float = 0.6827, kind: str = "central") -> Interval:
@@ -117,7 +123,9 @@ class Posterior:
         }
 
     def provenance(self, **more: Any) -> dict[str, Any]:
-        return provenance(self.model.sources, **self.settings.record(self.model, self.prior), **more)
+        return provenance(
+            self.model.sources, **self.settings.record(self.model, self.prior), **more
+        )
 
     @double_precision
     def mode(self) -> float:
@@ -130,7 +138,9 @@ class Posterior:
         points = self._points_for(engine.checked(Problem(self.model, self.prior, order)))
         weights = points.weights(points.measure(np.ones(1)))
         if not self.exact and tail_index(weights) > 0.7 and weights.max() > 0.005:
-            raise ConvergenceError(f"the moment of order {order:g} rests on a few far points; use quantiles")
+            raise ConvergenceError(
+                f"the moment of order {order:g} rests on a few far points; use quantiles"
+            )
         return float(np.exp(points.log_mass() - self.points.log_mass()))
 
     def mean(self) -> float:
@@ -149,7 +159,9 @@ class Posterior:
                 raise ConvergenceError("these points hold no draws of σ")
         target = self.problem.target
         problem = problem.changed(scale=float(target.scale), follows=bool(target.follows))
-        if self.problem.rule is None and np.any(problem.weighting.included != self.problem.weighting.included):
+        if self.problem.rule is None and np.any(
+            problem.weighting.included != self.problem.weighting.included
+        ):
             raise ConvergenceError("these points follow another A_tot")
         return dataclasses.replace(self.points, problem=problem)
 
@@ -157,13 +169,19 @@ class Posterior:
     def with_prior(self, prior: SignalPrior | str) -> "Posterior":
         """The posterior under another signal prior: reweighted if that is safe, else run again."""
         problem = engine.checked(Problem(self.model, signal_prior(prior)))
-        if not self.exact and not getattr(self.prior, "cutoff", None) and self.problem.weighting.is_power_law:
+        if (
+            not self.exact
+            and not getattr(self.prior, "cutoff", None)
+            and self.problem.weighting.is_power_law
+        ):
             try:
                 if found := self.reweighted(self._points_for(problem)):
                     return found
             except ConvergenceError:
                 pass
-        return Posterior(engine.run(problem, self.levels, self.settings), self.levels, self.settings)
+        return Posterior(
+            engine.run(problem, self.levels, self.settings), self.levels, self.settings
+        )
 
     def reweighted(self, points: Points) -> "Posterior | None":
         """The posterior of these points under new weights, unless the weights are too uneven."""
@@ -171,9 +189,19 @@ class Posterior:
         tally, measured = Tally(self.levels, found, points.units), points.measure(found.values)
         tally.add(measured.masses.log_mass - points.log_proposal, measured.masses)
         precise = np.all(found.errors <= 1.5 * self.settings.precision * found.values)
-        if not precise or tally.dominance > 0.05 or (max(tally.pareto_k()) > 0.6 and tally.dominance > 0.01):
+        if (
+            not precise
+            or tally.dominance > 0.05
+            or (max(tally.pareto_k()) > 0.6 and tally.dominance > 0.01)
+        ):
             return None
-        run = Run(points, found, self.run.method, "reweighted from another run's points", tally.diagnostics())
+        run = Run(
+            points,
+            found,
+            self.run.method,
+            "reweighted from another run's points",
+            tally.diagnostics(),
+        )
         return Posterior(run, self.levels, self.settings)
 
     @functools.cached_property
@@ -190,7 +218,9 @@ class Posterior:
         return {p.name: x[self.model.rows[p.name]] for p in self.model.sampled}, weights
 
     @double_precision
-    def nuisance_density(self, *names: str, grids: Sequence[Array] | None = None) -> nuisances.Densities:
+    def nuisance_density(
+        self, *names: str, grids: Sequence[Array] | None = None
+    ) -> nuisances.Densities:
         """The marginal density of one nuisance, or the joint one of two, beside the prior."""
         return nuisances.densities(self.points, *self._weighted, names, grids)
 
@@ -211,7 +241,9 @@ class Posterior:
 
     def draws(self, count: int = 4000, seed: int = 0) -> dict[str, Array]:
         """{name: array of shape (1, count)}, the layout of one chain that ArviZ takes."""
-        return {name: values[None] for name, values in self._named(self.sample(count, seed)).items()}
+        return {
+            name: values[None] for name, values in self._named(self.sample(count, seed)).items()
+        }
 
     @double_precision
     def weighted_draws(self, seed: int = 0) -> tuple[dict[str, Array], Array]:

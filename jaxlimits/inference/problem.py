@@ -35,7 +35,9 @@ class Problem:
         weighting = Weighting.of(self.model, prior, verdict.events_without_background)
         self.weighting = dataclasses.replace(weighting, moment=np.float64(moment))
         self.concave = (
-            isinstance(self.model, Model) and self.model.likelihood.linear and weighting.is_power_law
+            isinstance(self.model, Model)
+            and self.model.likelihood.linear
+            and weighting.is_power_law
         )
         self.rule: Rule | None = None
         self.depth = 36.0
@@ -44,24 +46,15 @@ class Problem:
         self.target = devices.resident(Target(self.model.likelihood, self.weighting, *numbers))
 
     def _first_scale(self) -> tuple[float, bool, float]:
-        """A rough μ_S from the nominal yields, or a rough σ where μ_S is not a useful coordinate."""
-        model = self.model
-        typical = max(abs(float(model.poi.start)), 1e-3) if model.poi.start else 1.0
-        if isinstance(self.prior, Prior):
-            return max(float(self.prior.quantile(0.7)), 1e-3 * self.prior.moments()[1]), False, typical
-        if not isinstance(model, Model):
-            return typical, False, typical
-        yields = model.likelihood.yields
-        nominal = np.bincount(yields.destination, np.abs(yields.nominal), 2 * yields.bins)
-        signal, background = nominal.reshape(2, -1)
-        acceptance = signal @ self.weighting.included
+        """A rough μ_S, or a rough σ where μ_S is not a useful coordinate; and a typical σ."""
+        prior, weighting = self.prior, self.weighting
+        sigma, acceptance = rough_sigma(self.model, weighting.included)
+        if isinstance(prior, Prior):
+            return max(float(prior.quantile(0.7)), 1e-3 * prior.moments()[1]), False, sigma
         if not (self.concave and acceptance > 0):
-            return typical, False, typical
-        weight = signal / (model.observed + 1 + (0.1 * background) ** 2)
-        excess = max(weight @ (model.observed - background), 0)
-        sigma = (excess + np.sqrt(weight @ signal)) / (weight @ signal)
-        cutoff = self.weighting.cutoff * (1 if self.weighting.correlated else acceptance)
-        return min(sigma * acceptance, cutoff / 2), True, typical
+            return min(sigma, weighting.cutoff / 2), False, sigma
+        cutoff = weighting.cutoff * (1 if weighting.correlated else acceptance)
+        return min(sigma * acceptance, cutoff / 2), True, sigma
 
     def changed(self, rule: Rule | None = None, **numbers: float | bool) -> "Problem":
         """A copy with another rule, or other numbers in the target."""
@@ -80,8 +73,14 @@ class Problem:
         weighting, tail = self.weighting, min(min(levels), 1 - max(levels))
         counts = self.model.observed[self.model.likelihood.signal_bins]
         # σ^n has a branch point just below zero when n is small and not whole.
-        regular = weighting.gamma == weighting.moment == 0 and not np.any((counts < 2) & (counts % 1 > 0))
-        if weighting.gamma - weighting.lone_events > 0.67 or weighting.gamma >= 1 or precision < 5e-5:
+        regular = weighting.gamma == weighting.moment == 0 and not np.any(
+            (counts < 2) & (counts % 1 > 0)
+        )
+        if (
+            weighting.gamma - weighting.lone_events > 0.67
+            or weighting.gamma >= 1
+            or precision < 5e-5
+        ):
             return self.changed(rules.EXACT)
         quick = regular and tail >= 0.004 and precision >= 3e-4
         problem = self.changed(rules.QUICK if quick else rules.CAREFUL)
@@ -101,7 +100,9 @@ class Problem:
     def width(self) -> int:
         """How many numbers one point needs at once."""
         likelihood = self.model.likelihood
-        return max(self.dimension, len(likelihood.yields.nominal) if isinstance(self.model, Model) else 256)
+        return max(
+            self.dimension, len(likelihood.yields.nominal) if isinstance(self.model, Model) else 256
+        )
 
     @property
     def batch(self) -> int:
@@ -111,7 +112,9 @@ class Problem:
 
     def measure_batch(self, position: Array, cuts: Array, wanted: bool = True) -> Measurement:
         """Run the compiled program on exactly `batch` points."""
-        return measure(self.target, position, cuts, self.rule, np.float64(self.depth), np.bool_(wanted))
+        return measure(
+            self.target, position, cuts, self.rule, np.float64(self.depth), np.bool_(wanted)
+        )
 
     def probe(self, position: Array) -> Measurement:
         """The posterior and the bin means at any number of positions, with no integral."""
@@ -162,6 +165,26 @@ class Problem:
             sigma = np.where((newton >= low) & (newton <= high), newton, (low + high) / 2)
         return sigma
 
+    def means_at(self, position: Array, sigma: Array) -> Array:
+        """The bin means at the nuisances of some positions, and at the given σ for each."""
+        fixed = self.changed(scale=float(sigma.min()), follows=False)
+        u = 3 * (np.cbrt(sigma / sigma.min()) - 1)
+        return fixed.probe(np.vstack([u, position[1:]])).means
+
     def values(self, position: Array) -> Array:
         """The parameters' values at some positions, in the order of `model.rows`."""
         return self.model.likelihood.space.unfold(position[1:])[0]
+
+
+def rough_sigma(model: BaseModel, included: Array = None) -> tuple[float, float]:
+    """The order of magnitude of the limit, and A_tot, from the yields at the starting values."""
+    typical = abs(float(model.poi.start)) or 1.0
+    if not isinstance(model, Model) or not model.likelihood.linear:
+        return typical, 0.0
+    signal, background = model.rough_yields()
+    weight = signal / (model.observed + 1 + (0.1 * background) ** 2)
+    if not weight @ signal > 0:
+        return typical, 0.0
+    excess = max(weight @ (model.observed - background), 0)
+    acceptance = signal.sum() if included is None else signal @ included
+    return float((excess + np.sqrt(weight @ signal)) / (weight @ signal)), float(acceptance)

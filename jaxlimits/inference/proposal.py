@@ -26,8 +26,13 @@ class Proposal(NamedTuple):
     @staticmethod
     def of(location: Array, factor: Array, dof: Array) -> "Proposal":
         size = location.shape[1]
-        constant = [math.lgamma((v + size) / 2) - math.lgamma(v / 2) - size / 2 * math.log(v * math.pi) for v in dof]
-        return Proposal(location, factor, np.linalg.inv(factor), constant - np.linalg.slogdet(factor)[1], dof)
+        constant = [
+            math.lgamma((v + size) / 2) - math.lgamma(v / 2) - size / 2 * math.log(v * math.pi)
+            for v in dof
+        ]
+        return Proposal(
+            location, factor, np.linalg.inv(factor), constant - np.linalg.slogdet(factor)[1], dof
+        )
 
     def standardised(self, position: Array, component: int) -> Array:
         return matmul(self.inverse[component], position - self.location[component][:, None])
@@ -40,7 +45,9 @@ class Proposal(NamedTuple):
         return xp.logaddexp(terms[0], terms[1]) - math.log(2)
 
     def log_density(self, position: Array) -> Array:
-        return self.log_density_at(np.stack([total(self.standardised(position, i) ** 2) for i in (0, 1)]))
+        return self.log_density_at(
+            np.stack([total(self.standardised(position, i) ** 2) for i in (0, 1)])
+        )
 
 
 def _chi_square(dof: Array, normals: Array) -> Array:

@@ -36,7 +36,10 @@ def _box_rule(dimension: int) -> tuple[Array, Array, Array]:
     difference = weights.copy()
     difference[::2] -= clenshaw_curtis(_ORDER[dimension] // 2 + 1)[1]
     outer = functools.partial(functools.reduce, np.kron)
-    errors = [outer([difference if i == axis else weights for i in range(dimension)]) for axis in range(dimension)]
+    errors = [
+        outer([difference if i == axis else weights for i in range(dimension)])
+        for axis in range(dimension)
+    ]
     grid = np.array(list(itertools.product(nodes, repeat=dimension))).T
     return grid, outer([weights] * dimension), np.array(errors)
 
@@ -61,7 +64,9 @@ class Quadrature(Points):
     def _nodes(self, corners: Array, sides: Array) -> tuple[Array, Array]:
         nodes, weights, _ = _box_rule(self.problem.dimension)
         log_weight = (np.log(sides).sum(axis=1)[:, None] + np.log(weights)).ravel()
-        z = (corners.T[..., None] + sides.T[..., None] * nodes[:, None]).reshape(len(nodes), len(log_weight))
+        z = (corners.T[..., None] + sides.T[..., None] * nodes[:, None]).reshape(
+            len(nodes), len(log_weight)
+        )
         return np.vstack([np.zeros(len(log_weight)), z]), log_weight
 
     def measure(self, cuts: Array) -> Measurement:
@@ -81,7 +86,9 @@ class Quadrature(Points):
             sides = np.tile(self.sides[chosen] - half, (2, 1))
             new = self.problem.measure(self._nodes(corners, sides)[0], cuts)
             found = _joined(found, np.repeat(~chosen, size), new)
-            self._set_boxes(np.vstack([self.corners[~chosen], corners]), np.vstack([self.sides[~chosen], sides]))
+            self._set_boxes(
+                np.vstack([self.corners[~chosen], corners]), np.vstack([self.sides[~chosen], sides])
+            )
 
     def _box_errors(self, found: Measurement) -> tuple[Array, Array]:
         """The CDF's error [cut, box, axis], with that of the mass as a last row, and its scale."""
@@ -109,7 +116,9 @@ class Quadrature(Points):
         ranked = np.sort(size)
         # Leave alone the smallest errors that add up to half the goal.
         spare = np.searchsorted(np.cumsum(ranked), goal / 2)
-        chosen = size >= ranked[min(spare, boxes - 1)] if size.sum() > goal else np.zeros(boxes, bool)
+        chosen = (
+            size >= ranked[min(spare, boxes - 1)] if size.sum() > goal else np.zeros(boxes, bool)
+        )
         # A box over which the log density varies widely could hide a narrow peak between nodes.
         top = log_mass.max(axis=1)
         bottom = np.where(np.isfinite(log_mass), log_mass, np.inf).min(axis=1)
@@ -118,7 +127,10 @@ class Quadrature(Points):
             rise = np.nan_to_num(top - middle, posinf=0, neginf=0)
         hidden = (rise > 60) & (top + 0.15 * rise > top.max() - 8) & (self.sides.max(axis=1) > 1e-7)
         grid = np.clip(log_mass, -1e300, None).reshape(boxes, *[_ORDER[dimension]] * dimension)
-        steep = [np.median(np.abs(np.diff(grid, axis=1 + i)).reshape(boxes, -1), axis=1) for i in range(dimension)]
+        steep = [
+            np.median(np.abs(np.diff(grid, axis=1 + i)).reshape(boxes, -1), axis=1)
+            for i in range(dimension)
+        ]
         return chosen | hidden, np.where(chosen, errors.argmax(axis=1), np.argmax(steep, axis=0))
 
     def _checked(self, found: Measurement) -> Measurement:
@@ -141,6 +153,14 @@ class Quadrature(Points):
         error = self._box_errors(found)[0][:-1].sum(axis=(1, 2)) + inner
         return Marginal(below, above, masses.density @ weight, error)
 
+    def error_weights(self) -> tuple[Array, Array]:
+        """Each node's box, and the factor on its weight that sums to that box's error."""
+        _, weights, differences = _box_rule(self.problem.dimension)
+        coarse = np.prod(1 - differences / weights, axis=0)
+        return np.repeat(np.arange(len(self.corners)), len(weights)), np.tile(
+            1 - coarse, len(self.corners)
+        )
+
     def first(self, count: int) -> Points:
         return self
 
@@ -162,6 +182,5 @@ class Quadrature(Points):
 
 
 def _joined(old: Measurement, kept: Array, new: Measurement) -> Measurement:
-
 
     return jax.tree.map(lambda a, b: np.concatenate([a[..., kept], b], axis=-1), old, new)

@@ -39,7 +39,11 @@ class Inference(Result):
     posterior: "Posterior | None" = field(default=None, compare=False)
 
     def details(self) -> list[tuple[str, str]]:
-        shown = [f.format(self.diagnostics[k]) for k, f in _DIAGNOSTICS.items() if self.diagnostics.get(k) is not None]
+        shown = [
+            f.format(self.diagnostics[k])
+            for k, f in _DIAGNOSTICS.items()
+            if self.diagnostics.get(k) is not None
+        ]
         return [
             ("prior", self.prior),
             ("method", f"{_METHODS[self.method]}: {self.reason}"),
@@ -54,6 +58,7 @@ class Limit(Inference):
 
     value: float
     error: float
+    flat: "Limit | None" = None  # the command line adds the flat-prior limit, for comparison
 
     json_names: ClassVar[dict[str, str]] = {"value": "limit"}
 
@@ -62,7 +67,12 @@ class Limit(Inference):
 
     def table(self) -> Table:
         title = f"{self.poi} < {with_error(self.value, self.error)} at {percent(self.level)} credibility"
-        return Table(title, self.details())
+        rows = self.details()
+        if self.flat:
+            rows.insert(
+                1, ("flat prior", f"{self.poi} < {with_error(self.flat.value, self.flat.error)}")
+            )
+        return Table(title, rows)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

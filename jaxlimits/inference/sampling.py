@@ -42,7 +42,15 @@ class Run:
 class Stream:
     """Tallies draws from one source, and keeps the first of them."""
 
-    def __init__(self, draws: Draws, units: int, levels: Array, start: Quantiles, independent: bool, clock: Clock) -> None:
+    def __init__(
+        self,
+        draws: Draws,
+        units: int,
+        levels: Array,
+        start: Quantiles,
+        independent: bool,
+        clock: Clock,
+    ) -> None:
         self.draws, self.levels, self.independent, self.clock = draws, levels, independent, clock
         self.tally = Tally(levels, start, units)
         self.kept: list[tuple[Points, Measurement]] = []
@@ -57,7 +65,9 @@ class Stream:
         if self.tally.recentre() > 0.35:
             # Too far to extrapolate. Solve on the kept points, and count them again there.
             points = self.points()
-            self.tally = Tally(self.levels, points.quantiles(self.levels, self.tally.cuts, 0.01), points.units)
+            self.tally = Tally(
+                self.levels, points.quantiles(self.levels, self.tally.cuts, 0.01), points.units
+            )
             found = points.measure(self.tally.cuts)
             self.kept = [(points, found)]
             self.tally.add(found.masses.log_mass - points.log_proposal, found.masses)
@@ -70,7 +80,9 @@ class Stream:
         return Points(first.problem, position, log_proposal, first.units, first.normalised_proposal)
 
     def measured(self) -> tuple[Points, Measurement]:
-        found = jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1), *(f for _, f in self.kept))
+        found = jax.tree.map(
+            lambda *parts: np.concatenate(parts, axis=-1), *(f for _, f in self.kept)
+        )
         return self.points(), found
 
     def quantiles(self) -> Quantiles:
@@ -79,7 +91,9 @@ class Stream:
     def needed(self, precision: float) -> float:
         """How many points the precision takes."""
         found = self.quantiles()
-        return float(self.tally.count * min((found.errors / found.values).max() / precision, 1e9) ** 2)
+        return float(
+            self.tally.count * min((found.errors / found.values).max() / precision, 1e9) ** 2
+        )
 
     def finish(
         self, name: str, planned: float, complaint: Callable[[], str | None], patience: float
@@ -105,13 +119,18 @@ class Stream:
                 continue
             if not failure and (settings.samples or needed <= self.tally.count):
                 return None
-            goal = max(0 if settings.samples else 1.15 * needed, self.tally.count * (2 if failure else 1.15))
+            goal = max(
+                0 if settings.samples else 1.15 * needed,
+                self.tally.count * (2 if failure else 1.15),
+            )
 
 
 class MonteCarlo:
     """A pilot of chains, which trains and audits the importance sampler and can replace it."""
 
-    def __init__(self, problem: Problem, mode: Mode, levels: Array, settings: Settings, clock: Clock) -> None:
+    def __init__(
+        self, problem: Problem, mode: Mode, levels: Array, settings: Settings, clock: Clock
+    ) -> None:
         self.problem, self.levels, self.settings, self.clock = problem, levels, settings, clock
         for_chains, for_sampler = np.random.default_rng(settings.seed).spawn(2)
         self.chains = Chains(problem, mode, levels, for_chains, clock)
@@ -155,16 +174,18 @@ class MonteCarlo:
             "acceptance": float(np.mean(chains.mixing.accepted) / chains.mixing.count),
             "leapfrog_steps": int(chains.tuning.steps),
         }
-        return Run(stream.points(), stream.quantiles(), "hmc", reason, stream.tally.diagnostics() | extra)
+        return Run(
+            stream.points(), stream.quantiles(), "hmc", reason, stream.tally.diagnostics() | extra
+        )
 
-    def by_importance(self, forced: bool) -> Run | str:
-        """A run, or the reason why there is none."""
+    def tuned_trial(self, forced: bool) -> Stream | str:
+        """Tune the proposal and try it, or say why that is not worth doing."""
         sampler, precision = self.sampler, self.settings.precision
         if self.problem.dimension > DENSE_DIMENSION:
             return f"it is limited to {DENSE_DIMENSION} nuisances"
         training, audit = sampler.training(*self.warm), sampler.training(*self.pilot.measured())
         sampler.start(training, np.asarray(self.chains.tuning.whitening.dense))
-        if not forced and (share := sampler.efficiency_on(audit._replace(weight=audit.weight))) < _HOPELESS * 1e-3:
+        if not forced and (share := sampler.efficiency_on(audit)) < _HOPELESS * 1e-3:
             return f"no Student-t fits the posterior (predicted efficiency {share:.1g})"
         sampler.tune(training)
         trial = self._stream()
@@ -188,6 +209,14 @@ class MonteCarlo:
                 sampler.proposal = before
                 break
             trial = second
+        return trial
+
+    def by_importance(self, forced: bool) -> Run | str:
+        """A run, or the reason why there is none."""
+        trial, sampler, precision = self.tuned_trial(forced), self.sampler, self.settings.precision
+        if isinstance(trial, str):
+            return trial
+        audit = sampler.training(*self.pilot.measured())
         failure = sampler.complaint(trial.tally, audit)
         if not forced and (failure or self._chains_are_faster(trial, 2.0)):
             return failure or "the chains reach the precision sooner"
@@ -203,18 +232,31 @@ class MonteCarlo:
             return failure
         extra = {"degrees_of_freedom": sampler.proposal.dof.tolist(), "tuning": sampler.history}
         reason = "it was asked for" if forced else "its weights passed the audit against the chains"
-        return Run(stream.points(), stream.quantiles(), name, reason, stream.tally.diagnostics() | extra)
+        return Run(
+            stream.points(), stream.quantiles(), name, reason, stream.tally.diagnostics() | extra
+        )
 
     def _stream(self, start: Quantiles | None = None) -> Stream:
         sampler = self.sampler
-        return Stream(sampler.draws, sampler.units, self.levels, start or self.start, sampler.joint, self.clock)
+        return Stream(
+            sampler.draws,
+            sampler.units,
+            self.levels,
+            start or self.start,
+            sampler.joint,
+            self.clock,
+        )
 
     def _chains_are_faster(self, trial: Stream, margin: float) -> bool:
         precision, steps = self.settings.precision, int(self.chains.tuning.steps)
-        chains = max(self.pilot.needed(precision), 2 * _LEAST_DRAWS) * cost.chain_draw(self.problem, steps)
+        chains = max(self.pilot.needed(precision), 2 * _LEAST_DRAWS) * cost.chain_draw(
+            self.problem, steps
+        )
         return margin * chains < trial.needed(precision) * cost.importance_draw(self.problem)
 
     def _disagreement(self, stream: Stream) -> str | None:
         ours, theirs = stream.quantiles(), self.pilot.quantiles()
-        pull = np.abs(ours.values - theirs.values) / (np.hypot(ours.errors, theirs.errors) + 1e-5 * ours.values)
+        pull = np.abs(ours.values - theirs.values) / (
+            np.hypot(ours.errors, theirs.errors) + 1e-5 * ours.values
+        )
         return f"it differs from the chains by {pull.max():.1f} σ" if pull.max() > 5 else None

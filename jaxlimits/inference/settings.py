@@ -58,7 +58,9 @@ class Settings:
 
 def check_count(value: Any, name: str, least: int, most: int) -> None:
     if not (isinstance(value, numbers.Integral) and least <= int(value) <= most):
-        raise JaxlimitsError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
+        raise JaxlimitsError(
+            f"{name} must be a whole number from {least} to {most:,}, not {value!r}"
+        )
 
 
 def checked_levels(level: Any) -> Array:

@@ -40,22 +40,36 @@ def shortest_interval(points: Points, level: float) -> tuple[Array, Array]:
     tail = 1 - level
     span = points.quantiles(np.array([min(tail / 50, 1e-3), 1 - tail / 5]), tolerance=0.05).values
     floor = 0.0 if span[0] < 0.05 * span[1] else span[0] - (span[1] - span[0]) / 4
-    cuts = np.append(np.linspace(*span, 28), span[0] + (span[1] - span[0]) * np.geomspace(1e-3, 0.02, 4))
+    cuts = np.append(
+        np.linspace(*span, 28), span[0] + (span[1] - span[0]) * np.geomspace(1e-3, 0.02, 4)
+    )
     if isinstance(points, Quadrature):
         table = points.at(cuts)
         below, density = table.below, table.density
         for reach in (0.05, 0.004):
             ends = _ends(cuts, below, density, level, max(floor, 0))
-            near = (ends[:, None] + np.minimum(ends, ends[1] - ends[0])[:, None] * reach * np.linspace(-1, 1, 8)).ravel()
+            near = (
+                ends[:, None]
+                + np.minimum(ends, ends[1] - ends[0])[:, None] * reach * np.linspace(-1, 1, 8)
+            ).ravel()
             table = points.at(np.maximum(near, 1e-9 * span[0]))
-            cuts, below, density = np.append(cuts, near), np.append(below, table.below), np.append(density, table.density)
+            cuts, below, density = (
+                np.append(cuts, near),
+                np.append(below, table.below),
+                np.append(density, table.density),
+            )
         final = _ends(cuts[cuts > 0], below[cuts > 0], density[cuts > 0], level, max(floor, 0))
         spread = table.error.max() / table.density[-1] + np.abs(final - ends) * 0.01
         return final, np.where(final > 0, spread, 0)
     sums = [points.grouped(block, _GROUPS) for block in cuts.reshape(2, -1)]
     mass, (below, density) = sums[0][0], (np.vstack([part[i] for part in sums]) for i in (1, 2))
     subsets = np.vstack([np.ones(_GROUPS), 1 - np.eye(_GROUPS)])
-    found = np.array([_ends(cuts, below @ s / (mass @ s), density @ s / (mass @ s), level, max(floor, 0)) for s in subsets])
+    found = np.array(
+        [
+            _ends(cuts, below @ s / (mass @ s), density @ s / (mass @ s), level, max(floor, 0))
+            for s in subsets
+        ]
+    )
     return found[0], np.sqrt((_GROUPS - 1) * found[1:].var(axis=0))
 
 
@@ -68,6 +82,8 @@ def mode(points: Points) -> float:
         marginal = points.at(np.maximum(cuts, 1e-12 * high))
         # A peak narrower than the spacing shows in the CDF even if no cut lands on it.
         between = np.diff(marginal.below) / np.diff(cuts)
-        best = int(np.argmax(marginal.density if 2 * marginal.density.max() > between.max() else between))
+        best = int(
+            np.argmax(marginal.density if 2 * marginal.density.max() > between.max() else between)
+        )
         low, high = cuts[max(best - 1, 0)], cuts[min(best + 1, 15)]
     return float(cuts[best])

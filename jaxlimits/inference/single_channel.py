@@ -29,7 +29,9 @@ _ORDER = 8
 _AROUND_PEAK = np.array([-8.5, -5.5, -3.4, -1.6, 0, 1.6, 3.4, 5.5, 8.5, 13, 19, 27, 40])
 _TOWARD_ZERO = np.array([-0.6, -1.7, -3.4, -6.5])
 _FAR_TOWARD_ZERO = np.array([-11.0, -19, -33])
-_EFFICIENCY_EDGES = np.array([-30, -18, -12, -8.5, -6.5, -5, -3.9, -2.8, -1.5, 0, 1.5, 3, 4.6, 7, 11, 24])
+_EFFICIENCY_EDGES = np.array(
+    [-30, -18, -12, -8.5, -6.5, -5, -3.9, -2.8, -1.5, 0, 1.5, 3, 4.6, 7, 11, 24]
+)
 
 
 def _event_edges(counts: Array, background: Array, gamma: Array) -> tuple[Array, Array, Array]:
@@ -56,7 +58,9 @@ def _merged(first: Array, second: Array) -> Array:
     return merged
 
 
-def _survival(cell: tuple[Array, ...], efficiency: Prior, own_edges: Array, log_cut: Array) -> tuple[Array, Array]:
+def _survival(
+    cell: tuple[Array, ...], efficiency: Prior, own_edges: Array, log_cut: Array
+) -> tuple[Array, Array]:
     """P(σ > x), and the density of ln σ there."""
     counts, background, gamma, edges, anchor = cell
     nodes, weights = gauss_legendre(_ORDER)
@@ -84,7 +88,9 @@ def _survival(cell: tuple[Array, ...], efficiency: Prior, own_edges: Array, log_
 
 
 @functools.partial(jax.jit, static_argnames="solve")
-def _batch(cell: tuple[Array, ...], efficiency: Prior, log_cut: Array, level: Array, solve: bool) -> Array:
+def _batch(
+    cell: tuple[Array, ...], efficiency: Prior, log_cut: Array, level: Array, solve: bool
+) -> Array:
     own_edges = jnp.log(jnp.maximum(efficiency.chart(_EFFICIENCY_EDGES[:, None])[0], 1e-100))
     if not solve:
         return 1 - _survival(cell, efficiency, own_edges, log_cut)[0]
@@ -107,27 +113,40 @@ def _batch(cell: tuple[Array, ...], efficiency: Prior, log_cut: Array, level: Ar
 
 @double_precision
 def convolve(
-    counts: Array, background: Array, efficiency: Prior, gamma: Array, level: Array = None, cut: Array = None
+    counts: Array,
+    background: Array,
+    efficiency: Prior,
+    gamma: Array,
+    level: Array = None,
+    cut: Array = None,
 ) -> Array:
     """Limits at `level`, or else the posterior CDF at `cut`. All arguments broadcast."""
     from scipy.special import ndtri
 
     leaves, structure = jax.tree.flatten(efficiency)
-    arrays = np.broadcast_arrays(counts, background, gamma, cut if level is None else level, *leaves)
+    arrays = np.broadcast_arrays(
+        counts, background, gamma, cut if level is None else level, *leaves
+    )
     flat = [np.asarray(array, float).ravel() for array in arrays]
 
     def run(counts: Array, background: Array, gamma: Array, wanted: Array, *leaves: Array) -> Array:
-        counts, background, gamma, wanted, *numbers = jax.device_get((counts, background, gamma, wanted, *leaves))
+        counts, background, gamma, wanted, *numbers = jax.device_get(
+            (counts, background, gamma, wanted, *leaves)
+        )
         prior = structure.unflatten(numbers)
         edges, anchor, width = _event_edges(counts, background, gamma)
         start = wanted
         if level is not None:
             score = ndtri(wanted)
-            events = np.maximum(anchor + width * (score + 0.2 * score**2 * (width < 8)), wanted * width)
+            events = np.maximum(
+                anchor + width * (score + 0.2 * score**2 * (width < 8)), wanted * width
+            )
             spread = np.log(np.divide(*prior.chart(np.array([[0.0], [-0.5]]))[0])) * 2
             start = events / prior.chart(-score * spread / np.hypot(spread, width / anchor))[0]
         cell = (counts, background, gamma, edges, anchor)
-        arguments = jax.tree.map(devices.spread, (cell, prior, np.log(np.maximum(start, 1e-200)), wanted))
+        arguments = jax.tree.map(
+            devices.spread, (cell, prior, np.log(np.maximum(start, 1e-200)), wanted)
+        )
         return _batch(*arguments, solve=level is not None)
 
     if not flat[0].size:
@@ -143,7 +162,11 @@ def _is_regular(efficiency: Prior) -> bool:
         return bool(np.all(efficiency.sd <= efficiency.mean))
     if isinstance(efficiency, TruncatedNormal):
         return bool(np.all((efficiency.lower >= 0) & (efficiency.start == efficiency.loc)))
-    return isinstance(efficiency, Uniform) and efficiency.proper and bool(np.all(efficiency.lower >= 0))
+    return (
+        isinstance(efficiency, Uniform)
+        and efficiency.proper
+        and bool(np.all(efficiency.lower >= 0))
+    )
 
 
 def exactly(value: Array) -> Prior:
@@ -173,18 +196,30 @@ def counting_limits(
         require((background >= 0) & (background < np.inf), "background must be finite and ≥ 0")
     if not isinstance(efficiency, Prior):
         efficiency = real(efficiency, "efficiency")
-        require((efficiency > 0) & (efficiency < np.inf), "there is no signal: efficiency must be > 0")
+        require(
+            (efficiency > 0) & (efficiency < np.inf), "there is no signal: efficiency must be > 0"
+        )
     try:
-        shape = np.broadcast_shapes(*map(np.shape, jax.tree.leaves((counts, background, efficiency, levels))))
+        shape = np.broadcast_shapes(
+            *map(np.shape, jax.tree.leaves((counts, background, efficiency, levels)))
+        )
     except ValueError as error:
         raise JaxlimitsError(f"the arrays do not broadcast: {error}") from None
-    plain = isinstance(prior, Correlated) and not prior.cutoff and GAMMA_RANGE[0] <= prior.gamma <= GAMMA_RANGE[1]
+    plain = (
+        isinstance(prior, Correlated)
+        and not prior.cutoff
+        and GAMMA_RANGE[0] <= prior.gamma <= GAMMA_RANGE[1]
+    )
     factor = efficiency if isinstance(efficiency, Prior) else exactly(efficiency)
     if plain and not isinstance(background, Prior) and _is_regular(factor):
         assert isinstance(prior, Correlated)
         return convolve(counts, background, factor, prior.gamma, levels)[()]
     limits = np.zeros(shape)
     for index in np.ndindex(shape):
-        n, b, e, alpha = (element(part, shape, index) for part in (counts, background, efficiency, levels))
-        limits[index] = upper_limit(counting(n, b, e), level=alpha, prior=prior, precision=1e-4).value
+        n, b, e, alpha = (
+            element(part, shape, index) for part in (counts, background, efficiency, levels)
+        )
+        limits[index] = upper_limit(
+            counting(n, b, e), level=alpha, prior=prior, precision=1e-4
+        ).value
     return limits[()]

@@ -69,9 +69,13 @@ class Tally:
     def quantiles(self, independent: bool = False) -> Quantiles:
         """The estimates, once recentred. If the points are `independent`, the error is eq. 5.14."""
         residual = self.tail - self.wanted[:, None] * self.mass
-        variance = self.square_term if independent else len(self.mass) * residual.var(axis=1, ddof=1)
+        variance = (
+            self.square_term if independent else len(self.mass) * residual.var(axis=1, ddof=1)
+        )
         density = np.maximum(self.density.sum(axis=1), 1e-300)
-        return Quantiles(self.cuts, np.sqrt(variance) / density, density / max(self.mass.sum(), 1e-300))
+        return Quantiles(
+            self.cuts, np.sqrt(variance) / density, density / max(self.mass.sum(), 1e-300)
+        )
 
     @property
     def effective_size(self) -> float:
@@ -86,14 +90,18 @@ class Tally:
     @property
     def rne(self) -> float:
         """The relative numerical efficiency of eq. 5.17, for the least efficient level."""
-        return float((self.wanted * (1 - self.wanted) / np.maximum(self.term_variance, 1e-300)).min())
+        return float(
+            (self.wanted * (1 - self.wanted) / np.maximum(self.term_variance, 1e-300)).min()
+        )
 
     @property
     def dominance(self) -> float:
         """The share of the variance that the largest single term holds."""
         if not self.largest.size:
             return 1.0
-        return float((self.largest[1:].max(axis=1) ** 2 / np.maximum(self.square_term, 1e-300)).max())
+        return float(
+            (self.largest[1:].max(axis=1) ** 2 / np.maximum(self.square_term, 1e-300)).max()
+        )
 
     def pareto_k(self) -> tuple[float, float]:
         """The tail index of the weights, and the worst one of the terms w·|F − α|."""

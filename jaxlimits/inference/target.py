@@ -101,10 +101,14 @@ class Target:
     follows: Array
     typical: Array  # the σ at which ∂μ_S/∂σ is taken
 
-    def conditional(self, z: Array) -> Conditional:
+    def conditional(self, z: Array, stretch: tuple[Array, Array] | None = None) -> Conditional:
+        """`stretch` is (centres, factors): it scales each parameter's effect about its centre."""
         space = self.likelihood.space
         x, log_prior = space.unfold(z)
         log_prior = total(log_prior) + space.log_copula(x)
+        if stretch is not None:
+            centres, factors = (column[:-1, None] for column in stretch)
+            x = x.at[:-1].set(centres + factors * (x[:-1] - centres))
         return Conditional(self.likelihood.slice(x), self.weighting, x, log_prior)
 
     def sigma(self, conditional: Conditional, u: Array) -> tuple[Array, Array]:

@@ -67,13 +67,18 @@ def matched(training: Training, basis: Array) -> Proposal:
     return Proposal.of(np.array(locations), np.array(factors), np.full(2, dof))
 
 
-def tuned(proposal: Proposal, training: Training, generator: np.random.Generator) -> tuple[Proposal, Array]:
+def tuned(
+    proposal: Proposal, training: Training, generator: np.random.Generator
+) -> tuple[Proposal, Array]:
     """Lower the variance of eq. 5.9 by Adam on location, scale and degrees of freedom.
 
     Also returns the held-out variance at each step, relative to the start. The best step wins.
     """
     alive = training.weight > 0
-    log_term = np.log(training.softened()[0][alive] ** 2 * training.weight[alive]) + training.log_density[alive]
+    log_term = (
+        np.log(training.softened()[0][alive] ** 2 * training.weight[alive])
+        + training.log_density[alive]
+    )
     position, fold = training.position[:, alive], training.fold[alive]
     log_share = (log_term - proposal.log_density(position)) / 2
     sets = []
@@ -88,8 +93,15 @@ def tuned(proposal: Proposal, training: Training, generator: np.random.Generator
     log_term = log_term[chosen] - log_share[chosen]
     standard = np.stack([proposal.standardised(position[:, chosen], i) for i in (0, 1)])
     log_volume = np.linalg.slogdet(proposal.factor)[1]
-    arguments = (standard, log_term - log_term.mean(), log_volume - log_volume.mean(), np.log(proposal.dof))
-    (shift, log_scale, log_dof), losses = jax.device_get(_descend(*(a.astype(np.float32) for a in arguments)))
+    arguments = (
+        standard,
+        log_term - log_term.mean(),
+        log_volume - log_volume.mean(),
+        np.log(proposal.dof),
+    )
+    (shift, log_scale, log_dof), losses = jax.device_get(
+        _descend(*(a.astype(np.float32) for a in arguments))
+    )
     losses = np.nan_to_num(losses, nan=np.inf).astype(float)
     best = int(np.argmin(losses))
     location = proposal.location + np.einsum("cij,cj->ci", proposal.factor, shift[best])
@@ -104,7 +116,9 @@ def _log_gamma(x: Array) -> Array:
 
 
 @jax.jit
-def _descend(standard: Array, log_term: Array, log_volume: Array, log_dof: Array) -> tuple[tuple[Array, ...], Array]:
+def _descend(
+    standard: Array, log_term: Array, log_volume: Array, log_dof: Array
+) -> tuple[tuple[Array, ...], Array]:
     import optax
 
     size = standard.shape[1]
@@ -126,7 +140,9 @@ def _descend(standard: Array, log_term: Array, log_volume: Array, log_dof: Array
     # A large eps keeps Adam from amplifying the axes whose gradient is only noise.
     optimiser = optax.adam(0.04, b1=0.6, eps=0.1)
 
-    def step(state: tuple[tuple[Array, ...], Array], _: None) -> tuple[tuple[tuple[Array, ...], Array], tuple]:
+    def step(
+        state: tuple[tuple[Array, ...], Array], _: None
+    ) -> tuple[tuple[tuple[Array, ...], Array], tuple]:
         parameters, moments = state
         gradient, held_out = jax.grad(losses, has_aux=True)(parameters)
         updates, moments = optimiser.update(gradient, moments)

@@ -65,7 +65,9 @@ class Whitening:
         )
         values, vectors = np.linalg.eigh(sharpness)
         inverse_root = vectors / np.sqrt(values)
-        values, rotation = np.linalg.eigh((vectors * np.sqrt(values)).T @ spread @ (vectors * np.sqrt(values)))
+        values, rotation = np.linalg.eigh(
+            (vectors * np.sqrt(values)).T @ spread @ (vectors * np.sqrt(values))
+        )
         values = np.maximum(values, 1e-12)
         update = inverse_root @ rotation * values**0.25
         local = ((y[shared:].var(axis=1) + 0.01) / (score[shared:].var(axis=1) + 0.01)) ** 0.25

@@ -56,7 +56,9 @@ def _peak(bins: LinearSlice, power: Array, lower: Array, upper: Array, guess: Ar
         gain, loss, curvature, _ = _shape(bins, power, sigma)
         boost = jnp.where((gain > 0) & (loss > 0), gain / loss, 1)
         step = boost * (gain - loss) / (curvature + 1e-300)
-        step = jnp.clip(step, 0.97 * (lower - sigma), jnp.minimum(0.97 * (upper - sigma), 1e6 * sigma))
+        step = jnp.clip(
+            step, 0.97 * (lower - sigma), jnp.minimum(0.97 * (upper - sigma), 1e6 * sigma)
+        )
         far = step * step * (curvature + (gain - loss) ** 2) > 0.05
         return sigma + step, jnp.any((far | (step > sigma - lower)) & (span > 0)), iteration + 1
 
@@ -83,7 +85,9 @@ def _relative(bins: LinearSlice, anchor: Array, dtype: Array) -> Callable[[Array
     if bins.totals.pull is None and bins.floor is None:
         signal, background = bins.totals.signal, jnp.where(empty, 1, bins.totals.background)
         slope = weigh(bins.counts, signal / means) - total(signal)
-        share, rest = ((part / means).astype(dtype)[:, None] for part in (anchor * signal, background))
+        share, rest = (
+            (part / means).astype(dtype)[:, None] for part in (anchor * signal, background)
+        )
 
         def straight(sigma: Array) -> Array:
             ratio = sigma / anchor
@@ -116,7 +120,9 @@ def concave_window(conditional: Conditional, guess: Array, depth: Array, dtype: 
     bend = 2 / 3 * skew / (curvature + 1e-300)
     bend = jnp.where(curvature > 0, bend, 0)
     below = _reach(gain - loss, curvature, -bend, depth)
-    above = jnp.minimum(_reach(loss - gain, curvature, bend, depth), jnp.minimum(high - peak, 1e30 * peak))
+    above = jnp.minimum(
+        _reach(loss - gain, curvature, bend, depth), jnp.minimum(high - peak, 1e30 * peak)
+    )
     likelihood = _relative(bins, peak, dtype)
 
     def tighten(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -150,7 +156,9 @@ def searched_window(conditional: Conditional, guess: Array, depth: Array) -> Win
         least, most = jnp.maximum(least, prior.lower), jnp.minimum(most, prior.upper)
     fixed, steps = frozen(conditional), jnp.linspace(0, 1, 97)[:, None]
     centre = jnp.log(jnp.clip(guess, least, most))
-    start = frozen((jnp.maximum(centre - 140, jnp.log(least)), jnp.minimum(centre + 50, jnp.log(most))))
+    start = frozen(
+        (jnp.maximum(centre - 140, jnp.log(least)), jnp.minimum(centre + 50, jnp.log(most)))
+    )
 
     def zoom(state: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], None]:
         left, right = state[:2]

@@ -93,9 +93,7 @@ class _Assembler:
         return np.array([known.setdefault(key, len(known)) for key in keys], int)
 
     def uses(self, kind: type) -> list[tuple[int, Any]]:
-        return [
-            (i, m) for i, s in enumerate(self.samples) for m in s.modifiers if type(m) is kind
-        ]
+        return [(i, m) for i, s in enumerate(self.samples) for m in s.modifiers if type(m) is kind]
 
     def columns(self, uses: list[tuple[int, Any]], *keys: str) -> list[Array]:
         """The samples, the rows of x, and the named numbers of some modifiers."""
@@ -178,7 +176,10 @@ class _Assembler:
                 self.shift_terms.append((entries, smooth.repeat(len(entries)), even))
 
     def add_per_bin(self) -> None:
-        for kind, key, slots in ((PerBin, "slope", self.bin_factors), (BinShift, "size", self.bin_shifts)):
+        for kind, key, slots in (
+            (PerBin, "slope", self.bin_factors),
+            (BinShift, "size", self.bin_shifts),
+        ):
             uses = self.uses(kind)
             if kind is BinShift and len(uses) != len({i for i, _ in uses}):
                 raise JaxlimitsError("a sample can have only one BinShift")

@@ -33,6 +33,7 @@ class BaseModel:
     groups: Mapping[str, tuple[str, ...]] = {}
     notes: tuple[str, ...] = ()
     sources: Mapping[str, str] = {}  # the SHA-256 digest of each input
+    coordinates: Mapping[str, float | str] = {}  # of the signal point, such as its mass
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("a model cannot be changed; its methods return new ones")
@@ -81,7 +82,9 @@ class BaseModel:
         """The nuisances to integrate over: shared ones first, then those local to one bin."""
         tied = {p.name for correlation in self.correlations for p in correlation.parameters}
         live = [
-            p for p in self.parameters.values() if not p.fixed and (self._acts(p.name) or p.name in tied)
+            p
+            for p in self.parameters.values()
+            if not p.fixed and (self._acts(p.name) or p.name in tied)
         ]
         return tuple(sorted(live, key=lambda p: (p.name in self.bins_of_local, p.name)))
 
@@ -217,7 +220,9 @@ class BaseModel:
     def _inherited_by(self, model: Any, change: Callable[[Parameter], Parameter]) -> Any:
         names = {name: change(p).name for name, p in self.parameters.items()}
         groups = {g: tuple(names.get(m, m) for m in members) for g, members in self.groups.items()}
-        return model.annotated(notes=self.notes, sources=self.sources, groups=groups)
+        return model.annotated(
+            notes=self.notes, sources=self.sources, coordinates=self.coordinates, groups=groups
+        )
 
     def _correlations_under(self, change: Callable[[Parameter], Parameter]) -> list[Correlation]:
         return [Correlation([change(p) for p in c.parameters], c.matrix) for c in self.correlations]
@@ -242,7 +247,9 @@ def _log_density(
     likelihood: Any, constraints: list[tuple[Prior, Array]], constraint: Prior | None, x: Array
 ) -> Array:
     sigma = x[-1]
-    value = likelihood.slice(x.at[-1].set(1.0)).log_likelihood(sigma) + likelihood.space.log_copula(x)
+    value = likelihood.slice(x.at[-1].set(1.0)).log_likelihood(sigma) + likelihood.space.log_copula(
+        x
+    )
     for family, index in constraints:
         value += family.bounded_kernel(x[index]).sum(axis=0)
     if constraint is not None:

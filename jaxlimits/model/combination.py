@@ -37,11 +37,15 @@ def combine(
     names: dict[str, dict[str, str]] = {}
     for label, model in models.items():
         names[label] = _new_names(label, model, renames[label], repeated_names)
-        if (model.constraint is not None or not model.likelihood.linear) and model.poi.name != poi.name:
+        if (
+            model.constraint is not None or not model.likelihood.linear
+        ) and model.poi.name != poi.name:
             raise JaxlimitsError(f"{label}: {model.poi.name!r} is not a plain signal strength")
         for old, new in names[label].items():
             if new == poi.name:
-                raise JaxlimitsError(f"{label}: nuisance {old!r} has the name of the POI; rename it")
+                raise JaxlimitsError(
+                    f"{label}: nuisance {old!r} has the name of the POI; rename it"
+                )
             parameter = dataclasses.replace(model.parameters[old], name=new)
             if new in definitions:
                 parameter = _merged(*definitions[new], label, parameter)
@@ -59,14 +63,18 @@ def combine(
             groups[group] = [*groups.get(group, ()), *members]
         for correlation in part.correlations:
             key = tuple(p.name for p in correlation.parameters)
-            if not np.allclose(correlations.setdefault(key, correlation).matrix, correlation.matrix):
+            if not np.allclose(
+                correlations.setdefault(key, correlation).matrix, correlation.matrix
+            ):
                 raise JaxlimitsError(f"{label} correlates {', '.join(key)} in a different way")
         notes += [f"{label}: {note}" for note in model.notes]
         sources |= {f"{label}: {name}": digest for name, digest in model.sources.items()}
     shared = sorted(_repeated([new for part in names.values() for new in set(part.values())]))
     if len(models) > 1:
         listed = ", ".join(shared[:8]) + (", …" if len(shared) > 8 else "")
-        notes.append(f"{len(shared)} nuisances are shared by name" + (f": {listed}" if shared else ""))
+        notes.append(
+            f"{len(shared)} nuisances are shared by name" + (f": {listed}" if shared else "")
+        )
     combined = Model(
         channels,
         correlations=list(correlations.values()),

@@ -19,8 +19,8 @@ from jaxlimits.model.modifiers import BinShift, Factor, Modifier, PerBin, parame
 from jaxlimits.model.parameters import Correlation, Parameter
 from jaxlimits.model.space import POI
 from jaxlimits.numerics import devices
-from jaxlimits.priors.families import Free
 from jaxlimits.numerics.arrays import Array, assign, double_precision, namespace, real, traced
+from jaxlimits.priors.families import Free
 
 MAX_BINS = 200_000
 MAX_ENTRIES = 5_000_000
@@ -165,11 +165,29 @@ class Model(BaseModel):
         parts = iter(np.split(entries, np.cumsum([s.yields.size for _, s in self.samples()])))
         return {c.name: {sample.name: next(parts) for sample in c.samples} for c in self.channels}
 
+    def rough_yields(self) -> Array:
+        """Signal and background in each bin from the plain factors alone, which needs no compilation."""
+        yields = self.likelihood.yields
+        factors = [
+            math.prod(
+                m.offset + m.slope * m.parameter.start
+                for m in s.modifiers
+                if isinstance(m, Factor) and m.parameter.name != self.poi.name
+            )
+            for _, s in self.samples()
+        ]
+        entries = np.abs(yields.nominal * np.array(factors, float)[yields.sample])
+        return np.bincount(yields.destination, entries, 2 * yields.bins).reshape(2, -1)
+
     def means(self, x: Array) -> Array:
         """Each bin's mean [bin, point], for arrays like `vector` side by side, σ last."""
         if traced(x, *jax.tree.leaves(self.likelihood)):
             return _means(self.likelihood, x)
-        size = 1 if x.shape[1] == 1 else devices.batch_size(len(self.likelihood.yields.nominal), 64, 512)
+        size = (
+            1
+            if x.shape[1] == 1
+            else devices.batch_size(len(self.likelihood.yields.nominal), 64, 512)
+        )
         with jax.enable_x64(True):
             return devices.in_batches(functools.partial(_means, self.likelihood), size, x)
 
@@ -198,7 +216,12 @@ class Model(BaseModel):
             assign(model, **{name: dataclasses.replace(vars(self)[name], counts=model.observed)})
         return model
 
-    def scaled(self, factor: Array, samples: Sequence[str] | None = None, channels: Sequence[str] | None = None) -> Self:
+    def scaled(
+        self,
+        factor: Array,
+        samples: Sequence[str] | None = None,
+        channels: Sequence[str] | None = None,
+    ) -> Self:
         """The same model with the yields of some samples and channels multiplied by a number.
 
         All samples means a change of luminosity. JAX can differentiate through the factor.
@@ -216,9 +239,14 @@ class Model(BaseModel):
                 return dataclasses.replace(sample, modifiers=(*sample.modifiers, scale))
             return sample
 
-        rescaled = [dataclasses.replace(c, samples=[changed(c, s) for s in c.samples]) for c in self.channels]
+        rescaled = [
+            dataclasses.replace(c, samples=[changed(c, s) for s in c.samples])
+            for c in self.channels
+        ]
         parameters = list(self.parameters.values())
-        model = type(self)(rescaled, correlations=self.correlations, poi=self.poi.name, parameters=parameters)
+        model = type(self)(
+            rescaled, correlations=self.correlations, poi=self.poi.name, parameters=parameters
+        )
         return self._inherited_by(model, lambda p: p)
 
     def substituted(self, change: Callable[[Parameter], Parameter]) -> Self:

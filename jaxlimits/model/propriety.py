@@ -55,7 +55,11 @@ def _reach(sample: Sample) -> Array:
     for modifier in sample.modifiers:
         if isinstance(modifier, Shape):
             parameter = modifier.parameter
-            ends = [parameter.start] if parameter.fixed else [parameter.prior.lower, parameter.prior.upper]
+            ends = (
+                [parameter.start]
+                if parameter.fixed
+                else [parameter.prior.lower, parameter.prior.upper]
+            )
             sides = [side for side in (modifier.up, modifier.down) if side is not None]
             step = np.max([np.abs(side - sample.yields) for side in sides], axis=0)
             reach += step * abs(modifier.scale) * min(max(map(abs, ends)), 1e100)
@@ -78,7 +82,8 @@ def _entries(model: Model) -> list[_Entry]:
         orders = [(m.parameter.name, _order(m.parameter, m.slope, m.offset)) for m in scalars]
         negative = any(
             not m.parameter.fixed
-            and min(m.offset + m.slope * np.clip(end, -1e100, 1e100) for end in _ends(m.parameter)) < -FLOOR
+            and min(m.offset + m.slope * np.clip(end, -1e100, 1e100) for end in _ends(m.parameter))
+            < -FLOOR
             for m in scalars
         )
         reach = _reach(sample)
@@ -118,7 +123,9 @@ def examine(model: BaseModel, prior: SignalPrior, moment: float = 0.0) -> Verdic
     """Raise if the posterior, or its moment of the given order, provably does not exist."""
     bounded = isinstance(prior, Prior) and (not moment or prior.upper < math.inf)
     if isinstance(model, CustomModel):
-        if isinstance(prior, Correlated) and (model.eta is None and model.sampled or prior.channels):
+        if isinstance(prior, Correlated) and (
+            model.eta is None and model.sampled or prior.channels
+        ):
             raise JaxlimitsError(
                 "the correlated prior of your own likelihood is defined by eta(theta, nu) alone: "
                 "give eta, or use prior=Uncorrelated()"
@@ -139,7 +146,9 @@ def examine(model: BaseModel, prior: SignalPrior, moment: float = 0.0) -> Verdic
         )
     tamed = _without_flat_directions(model, entries)
     changed = frozenset(n for n, p in tamed.parameters.items() if p is not model.parameters[n])
-    undecided = not bounded and model.constraint is None and _undecided(model, prior, entries, moment)
+    undecided = (
+        not bounded and model.constraint is None and _undecided(model, prior, entries, moment)
+    )
     return Verdict(tamed, undecided, lone_events, changed)
 
 
@@ -254,7 +263,9 @@ def _without_flat_directions(model: Model, entries: list[_Entry]) -> Model:
     names, directions = _null_space(products)
     if poi in names and np.abs(directions[names.index(poi)]).max(initial=0) > 1e-6:
         partners = np.abs(directions @ directions[names.index(poi)]) > 1e-6
-        raise _degenerate_with_signal(model, [n for n, p in zip(names, partners, strict=True) if p and n != poi])
+        raise _degenerate_with_signal(
+            model, [n for n, p in zip(names, partners, strict=True) if p and n != poi]
+        )
     unbounded = {name for name, parameter in free.items() if not parameter.prior.proper}
     names, directions = _null_space({product & unbounded for product in products})
     model = model.freeze(*idle)

@@ -379,3 +379,23 @@ class Mixture(Prior):
 
     def chart(self, z: Array) -> tuple[Array, Array]:
         return bounded_line(z, *self._line)
+
+
+@pytree
+class Exponent(Prior):
+    """The prior on x in [lower, upper] under which the factor exp(slope·x) follows `factor`."""
+
+    factor: Prior
+    slope: Array
+    lower: Array
+    upper: Array
+
+    @property
+    def start(self) -> Array:
+        return 0.0 * self.slope
+
+    def log_kernel(self, x: Array) -> Array:
+        return self.factor.bounded_kernel(self._namespace(x).exp(self.slope * x)) + self.slope * x
+
+    def chart(self, z: Array) -> tuple[Array, Array]:
+        return bounded_line(z, 0.0, 1.0, self.lower, self.upper)

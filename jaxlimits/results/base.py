@@ -16,7 +16,7 @@ import numpy as np
 from jaxlimits.errors import JaxlimitsError
 from jaxlimits.numerics import devices
 from jaxlimits.results import atomic
-from jaxlimits.results.display import Table, as_csv
+from jaxlimits.results.display import Table, as_csv, escaped, printable
 
 FORMAT = 1
 
@@ -39,6 +39,9 @@ class Result:
     def table(self) -> Table:
         raise NotImplementedError
 
+    def tables(self) -> list[Table]:
+        return [self.table()]
+
     def records(self) -> list[dict[str, Any]]:
         """The result as flat rows, for CSV or a data frame."""
         stored = self.to_dict()
@@ -47,7 +50,9 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         fields = sorted(dataclasses.fields(self), key=lambda f: f.name in ("notes", "provenance"))
-        stored = {self.json_names.get(f.name, f.name): getattr(self, f.name) for f in fields if f.compare}
+        stored = {
+            self.json_names.get(f.name, f.name): getattr(self, f.name) for f in fields if f.compare
+        }
         return {"format": FORMAT, "kind": type(self).__name__} | _plain(stored)
 
     def to_json(self) -> str:
@@ -63,10 +68,12 @@ class Result:
         atomic.write(path, self.to_csv().encode("utf-8-sig") if is_table else self.to_json())
 
     def __repr__(self) -> str:
-        return dataclasses.replace(self.table(), notes=self.notes).text()
+        notes = (printable(f"Note: {note}") for note in self.notes)
+        return "\n".join(["\n\n".join(table.text() for table in self.tables()), *notes])
 
     def _repr_html_(self) -> str:
-        return dataclasses.replace(self.table(), notes=self.notes).html()
+        notes = "".join(f"<p>Note: {escaped(note)}</p>" for note in self.notes)
+        return "".join(table.html() for table in self.tables()) + notes
 
 
 def _plain(value: Any) -> Any:
@@ -90,7 +97,9 @@ def from_dict(stored: Any, where: str) -> Result:
             "upgrade jaxlimits"
         )
     cls = Result.kinds[stored["kind"]]
-    names = {cls.json_names.get(f.name, f.name): f.name for f in dataclasses.fields(cls) if f.compare}
+    names = {
+        cls.json_names.get(f.name, f.name): f.name for f in dataclasses.fields(cls) if f.compare
+    }
 
     def restored(name: str, value: Any) -> Any:
         if name in cls.arrays:
@@ -115,7 +124,10 @@ def _versions() -> dict[str, str]:
     import jaxlimits
 
     versions = {"jaxlimits": jaxlimits.__version__, "jax": jax.__version__, "numpy": np.__version__}
-    return versions | {"optax": importlib.metadata.version("optax"), "python": platform.python_version()}
+    return versions | {
+        "optax": importlib.metadata.version("optax"),
+        "python": platform.python_version(),
+    }
 
 
 def provenance(inputs: Mapping[str, str], **settings: Any) -> dict[str, Any]:

@@ -14,31 +14,31 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
+def escaped(text: str) -> str:
+    """HTML for some text. A dollar or backslash in its own element cannot open a formula."""
+    safe = html.escape(printable(text)).replace("\n", "<br>")
+    return safe.replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")
+
+
 @dataclass(frozen=True)
 class Table:
     title: str
     rows: Sequence[Sequence[str]]
     header: Sequence[str] = ()
-    notes: Sequence[str] = ()
 
     def text(self) -> str:
         rows = [[printable(cell) for cell in row] for row in [self.header, *self.rows] if row]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([printable(self.title), *lines, *(printable(f"Note: {n}") for n in self.notes)])
+        return "\n".join([printable(self.title), *lines])
 
     def html(self) -> str:
-        def escaped(text: str) -> str:
-            # A dollar in its own element cannot open a MathJax formula.
-            return html.escape(printable(text)).replace("$", "<span>$</span>")
-
         def line(cells: Sequence[str], tag: str) -> str:
             inner = "".join(f'<{tag} style="text-align:left">{escaped(c)}</{tag}>' for c in cells)
             return f"<tr>{inner}</tr>" if cells else ""
 
         body = line(self.header, "th") + "".join(line(row, "td") for row in self.rows)
-        notes = "".join(f"<p>Note: {escaped(note)}</p>" for note in self.notes)
-        return f"<p><b>{escaped(self.title)}</b></p><table>{body}</table>{notes}"
+        return f"<p><b>{escaped(self.title)}</b></p><table>{body}</table>"
 
 
 def with_error(value: float | None, error: float | None, signed: bool = False) -> str:

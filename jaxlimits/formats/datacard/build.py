@@ -47,6 +47,7 @@ def read_datacard(
     sources = {source.path.name: source.digest} | templates.digests
     if mass is not None:
         sources["mass"] = f"{mass:g}"
+        model = model.annotated(coordinates={"mass": float(mass)})
     return model.annotated(groups=groups, notes=tuple(card.notes), sources=sources).freeze(*frozen)
 
 
@@ -125,7 +126,9 @@ class _Builder:
                 self.card.notes.append(f"{column} is left out: {nominal.name} is empty")
                 return None
             if integral <= 0 or (rate != -1 and abs(integral - rate) > 0.01 * max(1, rate)):
-                raise line.error(f"{column} has rate {rate:g}, but {nominal.name} holds {integral:g}")
+                raise line.error(
+                    f"{column} has rate {rate:g}, but {nominal.name} holds {integral:g}"
+                )
             if nominal.contents.min() < 0:
                 self.card.notes.append(f"{nominal.name} has negative bins, floored as in Combine")
             if rate == -1 or column.channel in self.statistics:
@@ -161,7 +164,11 @@ class _Builder:
             return Factor(parameter, effect)
         if row.kind == "gmM":
             return Factor(parameter)
-        return Factor(parameter, effect, 1.0) if row.kind in ("trG", "unif") else LnN(parameter, effect)
+        return (
+            Factor(parameter, effect, 1.0)
+            if row.kind in ("trG", "unif")
+            else LnN(parameter, effect)
+        )
 
     def variations(
         self, row: Row, column: Column, nominal: Histogram | None
@@ -181,7 +188,9 @@ class _Builder:
             raise JaxlimitsError(f"{error}, as line {row.line.number} requires") from None
         down = self.templates.read(column, f"{name}Down")
         if isinstance(row.effects[column], tuple):
-            raise row.line.error(f"{column} has templates for {name!r}, so its value must be one number")
+            raise row.line.error(
+                f"{column} has templates for {name!r}, so its value must be one number"
+            )
         for side in (up, down):
             if side.contents.size != nominal.contents.size or side.contents.sum() <= 0:
                 raise row.line.error(
@@ -215,9 +224,13 @@ class _Builder:
                 ratios[:] = 1
             if np.abs(ratios - 1).max() >= 1e-3:
                 if np.abs(scale * np.log(ratios)).max() > 13:
-                    raise row.line.error(f"{row.name!r} changes the yield of {column} by over 4e5 times")
+                    raise row.line.error(
+                        f"{row.name!r} changes the yield of {column} by over 4e5 times"
+                    )
                 modifiers.append(LnN(parameter, *np.round(ratios**scale, 6)))
-            up, down = (side * size / (integral * r) for side, r in zip((up, down), ratios, strict=True))
+            up, down = (
+                side * size / (integral * r) for side, r in zip((up, down), ratios, strict=True)
+            )
             modifiers.append(Shape(parameter, up, down, scale, min(1.0, *scales)))
         morphing = Morphing(logarithmic, floor, None if statistics and not logarithmic else size)
         contents, errors = nominal.contents * size / integral, nominal.errors * size / integral

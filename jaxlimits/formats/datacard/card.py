@@ -9,7 +9,9 @@ from jaxlimits.errors import JaxlimitsError
 
 SHAPE_TYPES = ("shape", "shapeN", "shapeN2", "shapeU", "shape?", "shapeN?", "shapeN2?")
 # The per-column types, and how many arguments come before the columns.
-ROW_TYPES = {"lnN": 0, "lnU": 0, "gmN": 1, "gmM": 0, "trG": 0, "unif": 2} | dict.fromkeys(SHAPE_TYPES, 0)
+ROW_TYPES = {"lnN": 0, "lnU": 0, "gmN": 1, "gmM": 0, "trG": 0, "unif": 2} | dict.fromkeys(
+    SHAPE_TYPES, 0
+)
 
 # One number, or the factors (down, up).
 Effect: TypeAlias = float | tuple[float, float]

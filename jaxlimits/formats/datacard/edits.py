@@ -63,7 +63,9 @@ def _row(card: Card, line: Line, name: str, kind: str, arguments: list[float]) -
     for row in card.rows:
         if row.name == name:
             if row.kind != kind:
-                raise line.error(f"{name!r} is a {row.kind} in line {row.line.number}, not a {kind}")
+                raise line.error(
+                    f"{name!r} is a {row.kind} in line {row.line.number}, not a {kind}"
+                )
             return row
     card.rows.append(Row(name, kind, arguments, {}, line))
     return card.rows[-1]
@@ -97,7 +99,14 @@ def _put(line: Line, row: Row, column: Column, effect: Effect | None, option: st
 
 
 def _add(
-    card: Card, line: Line, process: str, channel: str, name: str, kind: str, value: str, option: str = ""
+    card: Card,
+    line: Line,
+    process: str,
+    channel: str,
+    name: str,
+    kind: str,
+    value: str,
+    option: str = "",
 ) -> None:
     if ROW_TYPES.get(kind) != 0:
         raise line.error(f"a nuisance of type {kind!r:.40} cannot be added by an edit")
@@ -121,7 +130,9 @@ def _rename(card: Card, line: Line, *words: str) -> None:
         process, channel, old, new, option = (*words, "")[:5]
     else:
         process, channel, old, new, option = ("*", "*", *words, "")[:5]
-        kinds = {d.words[1] for d in card.directives if card.renamed.get(d.words[0], d.words[0]) == old}
+        kinds = {
+            d.words[1] for d in card.directives if card.renamed.get(d.words[0], d.words[0]) == old
+        }
         if "flatParam" in kinds:
             raise line.error(f"the flatParam {old!r} cannot be renamed")
         card.renamed = {k: new if v == old else v for k, v in card.renamed.items()} | {old: new}
@@ -156,7 +167,13 @@ def _change_type(card: Card, line: Line, name: str, kind: str) -> None:
 
 def _merge(card: Card, line: Line, process: str, channel: str, kept: str, merged: str) -> None:
     for row, column in _entries(card, line, process, channel, merged):
-        _put(line, _row(card, line, kept, row.kind, row.arguments), column, row.effects.pop(column), "addq")
+        _put(
+            line,
+            _row(card, line, kept, row.kind, row.arguments),
+            column,
+            row.effects.pop(column),
+            "addq",
+        )
 
 
 def _split(card: Card, line: Line, process: str, channel: str, old: str, *parts: str) -> None:

@@ -47,8 +47,12 @@ def _at_start(part: Parameter | Formula) -> float:
 
 
 def _starting_factor(sample: Sample) -> float:
-    factors = [m.offset + m.slope * m.parameter.start for m in sample.modifiers if isinstance(m, Factor)]
-    return float(np.prod(factors + [_at_start(m) for m in sample.modifiers if isinstance(m, Formula)]))
+    factors = [
+        m.offset + m.slope * m.parameter.start for m in sample.modifiers if isinstance(m, Factor)
+    ]
+    return float(
+        np.prod(factors + [_at_start(m) for m in sample.modifiers if isinstance(m, Formula)])
+    )
 
 
 def add_parameters(channel: Channel, signals: set[str], options: Settings) -> Channel:
@@ -64,7 +68,10 @@ def add_parameters(channel: Channel, signals: set[str], options: Settings) -> Ch
     uncertain = variance > 0
     filled = np.floor(content**2 / np.where(uncertain, variance, 1) + 0.5) > options.threshold
     names = [f"prop_bin{channel.name}_bin{j}" for j in range(len(content))]
-    pooled = [Parameter(n, STANDARD) if use else None for n, use in zip(names, uncertain & filled, strict=True)]
+    pooled = [
+        Parameter(n, STANDARD) if use else None
+        for n, use in zip(names, uncertain & filled, strict=True)
+    ]
     sparse = np.flatnonzero(uncertain & ~filled).tolist()
     samples = [_per_process(s, names, sparse, options.threshold) for s in channel.samples]
     return dataclasses.replace(channel, samples=samples, pooled=pooled, floor=FLOOR)
@@ -83,5 +90,7 @@ def _per_process(sample: Sample, names: list[str], bins: list[int], threshold: f
             poisson[j], slope[j] = Parameter(name, Gamma.from_count(events), events), 1 / events
         else:
             normal[j] = Parameter(name, STANDARD)
-    added = [m for m in (PerBin(poisson, slope), BinShift(normal, sample.errors)) if any(m.parameters)]
+    added = [
+        m for m in (PerBin(poisson, slope), BinShift(normal, sample.errors)) if any(m.parameters)
+    ]
     return dataclasses.replace(sample, modifiers=(*sample.modifiers, *added)) if added else sample

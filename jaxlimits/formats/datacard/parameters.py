@@ -66,7 +66,11 @@ class Definitions:
         if external:
             line.expect(3, 4, "NAME extArg VALUE [LOW,HIGH]")
         else:
-            line.expect(5, 6, "NAME rateParam CHANNEL PROCESS VALUE [LOW,HIGH], without spaces in a formula or range")
+            line.expect(
+                5,
+                6,
+                "NAME rateParam CHANNEL PROCESS VALUE [LOW,HIGH], without spaces in a formula or range",
+            )
         value, bracket = (*line.words[2 if external else 4 :], "")[:2]
         if ".root" in value and ":" in value:
             raise line.error(f"{value} imports from a RooWorkspace, which is not supported")
@@ -84,7 +88,9 @@ class Definitions:
                 raise line.error(f"the starting value {value} is outside {bracket}")
         self.parameters[name] = Parameter(name, Free(*bounds, typical=start), start, constant)
 
-    def _resolve(self, word: str, user: Line, open_: tuple[str, ...]) -> tuple[Parameter | Formula, int]:
+    def _resolve(
+        self, word: str, user: Line, open_: tuple[str, ...]
+    ) -> tuple[Parameter | Formula, int]:
         """The parameter or formula of this name, and how many names it expands to."""
         name = self.name(word)
         if name in self.parameters:
@@ -92,7 +98,9 @@ class Definitions:
         if name not in self._formula_lines:
             raise user.error(f"the formula uses {word!r}, which is not defined")
         if name in open_ or len(open_) >= MAX_FORMULA_NESTING:
-            raise user.error(f"{word!r} depends on itself, or on over {MAX_FORMULA_NESTING} formulas in turn")
+            raise user.error(
+                f"{word!r} depends on itself, or on over {MAX_FORMULA_NESTING} formulas in turn"
+            )
         if name not in self._formulas:
             line = self._formula_lines[name]
             parts = [self._resolve(a, line, (*open_, name)) for a in line.words[5].split(",")]
@@ -108,7 +116,9 @@ class Definitions:
     def _columns(self, line: Line) -> list[Column]:
         channel, process = line.words[2:4]
         same = fnmatchcase if "*" in channel + process else str.__eq__
-        columns = [c for c in self.card.rates if same(c.channel, channel) and same(c.process, process)]
+        columns = [
+            c for c in self.card.rates if same(c.channel, channel) and same(c.process, process)
+        ]
         if not columns:
             raise line.error(f"no column matches channel {channel!r}, process {process!r}")
         return columns

@@ -29,9 +29,15 @@ def parse(source: Source) -> Card:
         key = "observation" if line.words[0] == "Observation" else line.words[0]
         if key in _HEADER:
             header[key].append(line)
-        elif len(line.words) > 2 and line.words[1] in (*ROW_TYPES, *_DIRECTIVES) and _is_entry(line.words[-1]):
+        elif (
+            len(line.words) > 2
+            and line.words[1] in (*ROW_TYPES, *_DIRECTIVES)
+            and _is_entry(line.words[-1])
+        ):
             raise line.error(f"this {line.words[1]} line must come after the `rate` line")
-        elif key.lower() in ("observation", "observations", "observed") and _is_entry(line.words[-1]):
+        elif key.lower() in ("observation", "observations", "observed") and _is_entry(
+            line.words[-1]
+        ):
             raise line.error(f"write `observation`, not {key!r}")
     card = _read_header(header)
     counted, edited = 0, False
@@ -80,7 +86,9 @@ def _read_header(header: dict[str, list[Line]]) -> Card:
         if len(header[key]) not in counts:
             allowed = " or ".join(map(str, counts))
             culprit = header[key][-1] if header[key] else rate
-            raise culprit.error(f"expected {allowed} `{key}` lines before `rate`, found {len(header[key])}")
+            raise culprit.error(
+                f"expected {allowed} `{key}` lines before `rate`, found {len(header[key])}"
+            )
     names, numbers = header["process"]
     if not _integers(numbers):
         names, numbers = numbers, names
@@ -111,7 +119,9 @@ def _read_header(header: dict[str, list[Line]]) -> Card:
         raise numbers.error("there is no signal: no process has a number ≤ 0")
     observation = header["observation"][0] if header["observation"] else rate
     observed = _read_observed(header, list(dict.fromkeys(bins.words[1:])))
-    return Card(rate.path, observed, observation, rates, rate, signals, _read_shapes(header["shapes"]))
+    return Card(
+        rate.path, observed, observation, rates, rate, signals, _read_shapes(header["shapes"])
+    )
 
 
 def _integers(line: Line) -> bool:

@@ -52,10 +52,13 @@ class Templates(contextlib.ExitStack):
         line = self.line_for(column)
         assert line is not None
         if variation and len(line.words) < 6:
-            raise MissingHistogram(f"{line.place}: no pattern for systematics, needed for {variation!r}")
+            raise MissingHistogram(
+                f"{line.place}: no pattern for systematics, needed for {variation!r}"
+            )
         words = {"PROCESS": column.process, "CHANNEL": column.channel, "SYSTEMATIC": variation}
         file, name = (
-            self._expand(line, line.words[i], self.keywords | words) for i in (3, 5 if variation else 4)
+            self._expand(line, line.words[i], self.keywords | words)
+            for i in (3, 5 if variation else 4)
         )
         if ":" in name:
             raise line.error(f"{name} is in a RooWorkspace; only TH1 histograms are supported")
@@ -67,11 +70,17 @@ class Templates(contextlib.ExitStack):
                 contents = histogram.values().astype(np.float32).astype(float)
                 errors = np.sqrt(np.abs(histogram.variances())).astype(float)
         except KeyError:
-            raise MissingHistogram(f"{line.place}: {file} has no histogram {name!r} for {column}") from None
+            raise MissingHistogram(
+                f"{line.place}: {file} has no histogram {name!r} for {column}"
+            ) from None
         except Exception as error:  # a damaged file can fail anywhere inside uproot
-            raise line.error(f"{name!r} in {file} cannot be read as a histogram: {error!s:.100}") from None
+            raise line.error(
+                f"{name!r} in {file} cannot be read as a histogram: {error!s:.100}"
+            ) from None
         if not histogram.classname.startswith("TH1"):
-            raise line.error(f"{name!r} in {file} is a {histogram.classname}; only TH1 is supported")
+            raise line.error(
+                f"{name!r} in {file} is a {histogram.classname}; only TH1 is supported"
+            )
         if not np.isfinite(contents + errors).all():
             raise line.error(f"{name!r} in {file} holds a NaN or an infinity")
         return Histogram(contents, errors, f"{name!r} in {file}")
@@ -90,7 +99,9 @@ class Templates(contextlib.ExitStack):
 
         def replace(match: re.Match[str]) -> str:
             if match[1] is None:
-                advice = "give --mass" if match[0].startswith("$MASS") else "give --keyword NAME=VALUE"
+                advice = (
+                    "give --mass" if match[0].startswith("$MASS") else "give --keyword NAME=VALUE"
+                )
                 raise line.error(f"{match[0]} has no value; {advice}")
             return words[match[1]]
 

@@ -1,0 +1,1 @@
+"""Speed, memory and calibration studies. Run `python -m bench --help`."""

@@ -1,0 +1,3 @@
+from jaxlimits.cli.main import main
+
+main()

@@ -1,0 +1,204 @@
+"""Eq. 5.6 on fixed points, inside JAX, with derivatives by the implicit function theorem."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlimits.inference import measure as rules
+from jaxlimits.inference.measure import Rule, integrate
+from jaxlimits.inference.points import BANDWIDTH, Points
+from jaxlimits.inference.quadrature import Quadrature
+from jaxlimits.inference.sampling import Run
+from jaxlimits.inference.target import Target
+from jaxlimits.numerics import devices
+from jaxlimits.numerics.arrays import Array
+
+frozen = jax.lax.stop_gradient
+_SMOOTH, _SMOOTH_CAREFUL = Rule(7, True, False, "linear"), Rule(14, True, False, "root")
+
+
+class Sample(NamedTuple):
+    """Points in batches [batch, …, point], and what they gave where they were drawn."""
+
+    position: Array
+    log_weight: Array  # ln(1/g), scaled so that the masses are of order one
+    error_weight: Array  # for quadrature: weight ratios whose sum in each box is its error
+    unit: Array  # the chain, antithetic set or box of each point
+    level: Array
+    limit: Array
+    bandwidth: Array
+    depth: Array
+    tolerance: Array  # the largest relative error that is still trusted
+    least_effective: Array
+
+
+def rule_for(points: Points) -> Rule:
+    """The run's rule in float64, since finite differences and Hessians would see float32."""
+    rule = points.problem.rule or (_SMOOTH_CAREFUL if points.problem.concave else rules.GENERAL)
+    return {rules.QUICK: _SMOOTH, rules.CAREFUL: _SMOOTH_CAREFUL}.get(rule, rule)
+
+
+def sample_of(run: Run, level: float, precision: float, size: int = 0) -> Sample:
+    """The run's points in a round number of batches: `size` points, if that is about right."""
+    points, (limit, error, density) = run.points, run.quantiles
+    exact = isinstance(points, Quadrature)
+    if isinstance(points, Quadrature):
+        # Refining on either side of the limit keeps the grid good as the limit moves.
+        points.measure(limit[0] * np.geomspace(0.7, 1.4, 16))
+    elif points.problem.rule is None:
+        points = points.first(4096)
+    found = points.measure(limit)
+    weight, count = points.weights(found), len(points.log_proposal)
+    batch = devices.batch_size(points.problem.width * (8 if exact else 1), 64, 512)
+    total = (
+        size
+        if count <= size <= 4 * count
+        else batch * -(-count * (3 if size else 2) // (2 * batch))
+    )
+    if not exact and size and count / 2 <= size < count:
+        total = count = size
+    index = np.minimum(np.arange(total), count - 1)
+    log_weight = -points.log_proposal - np.max(found.masses.log_mass - points.log_proposal)
+    log_weight = np.where(np.arange(total) < count, log_weight[index], -np.inf)
+    if points.problem.rule is None:
+        # These weights are for (σ, θ); dividing by the mass lets σ be integrated at θ instead.
+        integrated = points.problem.for_quadrature().measure(points.position, limit).masses.log_mass
+        log_weight += np.nan_to_num(
+            found.masses.log_mass - integrated, nan=-np.inf, posinf=-np.inf
+        )[index]
+    unit, error_weight = np.arange(count) % min(points.units, 128), None
+    if isinstance(points, Quadrature):
+        unit, error_weight = points.error_weights()
+
+    def batched(array: Array) -> Array:
+        return np.moveaxis(array.reshape(*array.shape[:-1], -1, batch), -2, 0)
+
+    numbers = (
+        level,
+        limit[0],
+        0.0 if exact else BANDWIDTH * min(level, 1 - level) / density[0],
+        points.problem.depth,
+        precision / 5 if exact else 3 * max(precision, error[0] / limit[0]),
+        0.0 if exact else 0.1 / (weight @ weight),
+    )
+    return Sample(
+        batched(points.position[:, index]),
+        batched(log_weight),
+        None if error_weight is None else batched(error_weight[index]),
+        batched(unit[index].astype(np.int32)),
+        *map(np.float64, numbers),
+    )
+
+
+def coarsened(sample: Sample) -> Sample:
+    with np.errstate(divide="ignore"):
+        return sample._replace(
+            log_weight=sample.log_weight + np.log(np.maximum(1 - sample.error_weight, 0))
+        )
+
+
+def terms(
+    target: Target, sample: Sample, rule: Rule, cut: Array, stretch: Array = None
+) -> tuple[Array, Array, Array]:
+    """Each point's weight, F(θ) − α, and density at the cut.
+
+    `stretch` is (centres, factors), which widens each parameter about its centre.
+    """
+
+    @jax.checkpoint
+    def batch(part: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+        position, log_weight = part
+        conditional = target.conditional(position[1:], stretch)
+        cuts = jnp.broadcast_to(cut, (1, len(log_weight)))
+        masses = integrate(conditional, frozen(cuts[0]) / 2, cuts, rule, sample.depth)
+        middle, narrow = (
+            (masses.lower + masses.upper) / 2,
+            masses.upper - masses.lower < 2 * sample.bandwidth,
+        )
+        spread = (jnp.abs(middle - cut) < sample.bandwidth) / jnp.maximum(
+            2 * sample.bandwidth, 1e-300
+        )
+        residual = jnp.where(
+            sample.level < 0.5, masses.below[0] - sample.level, 1 - sample.level - masses.above[0]
+        )
+        return masses.log_mass + log_weight, residual, jnp.where(narrow, spread, masses.density[0])
+
+    log_weight, residual, density = jax.lax.map(batch, (sample.position, sample.log_weight))
+    weight = jnp.exp(log_weight - frozen(log_weight.max()))
+    return weight / weight.sum(), residual, density
+
+
+@functools.partial(jax.jit, static_argnames="rule")
+def limit(target: Target, sample: Sample, rule: Rule) -> tuple[Array, Array, Array]:
+    """The limit, its error, and whether the points still suit this target."""
+    sign = jnp.where(sample.level < 0.5, -1.0, 1.0)
+    wanted = jnp.minimum(sample.level, 1 - sample.level)
+    fixed = frozen(target)
+
+    def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        cut, low, high, *_, iteration = state
+        weight, residual, density = terms(fixed, sample, rule, cut)
+        miss, slope = (weight * residual).sum(), jnp.maximum((weight * density).sum(), 1e-300)
+        tail = jnp.maximum(wanted - sign * miss, 1e-300)
+        excess = sign * jnp.log(tail / wanted)
+        low, high = jnp.where(excess > 0, cut, low), jnp.where(excess > 0, high, cut)
+        moved = cut * jnp.exp(jnp.clip(excess * tail / (cut * slope), -1.5, 1.5))
+        moved = jnp.where((moved >= low) & (moved <= high), moved, jnp.sqrt(low * high))
+        parts = (
+            weight * (residual - miss) * (1 if sample.error_weight is None else sample.error_weight)
+        )
+        sums = jnp.zeros(parts.size // 8 + 128).at[sample.unit].add(parts)
+        error = jnp.sqrt(sums @ sums) if sample.error_weight is None else jnp.abs(sums).sum()
+        return (
+            moved,
+            low,
+            high,
+            error / slope,
+            1 / (weight * weight).sum(),
+            jnp.abs(excess),
+            iteration + 1,
+        )
+
+    start = (sample.limit, 0.0, jnp.inf, 0.0, 0.0, jnp.inf, 0)
+    close = jnp.where(sample.error_weight is None, 1e-4, 1e-5)
+    cut, _, _, error, effective, excess, _ = jax.lax.while_loop(
+        lambda s: (s[-2] > close) & (s[-1] < 40), improve, start
+    )
+    trusted = (
+        (excess <= 100 * close)
+        & (error <= sample.tolerance * cut)
+        & (effective >= sample.least_effective)
+    )
+
+    @jax.custom_jvp
+    def root(target: Target, sample: Sample, cut: Array) -> Array:
+        return cut
+
+    @root.defjvp
+    def derivative(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+        target, sample, _ = primals
+        cut = root(*primals)
+
+        def miss(target: Target) -> tuple[Array, Array]:
+            weight, residual, density = terms(target, sample, rule, cut)
+            return (weight * residual).sum(), (weight * density).sum()
+
+        _, change, slope = jax.jvp(miss, (target,), (tangents[0],), has_aux=True)
+        return cut, -change / slope
+
+    return root(target, sample, cut), error, trusted
+
+
+@functools.partial(jax.jit, static_argnames="rule")
+def width_derivatives(target: Target, sample: Sample, rule: Rule, centres: Array) -> Array:
+    """∂limit/∂ln(width) for every parameter, when its effect is scaled about its centre."""
+
+    def miss(factors: Array) -> tuple[Array, Array]:
+        weight, residual, density = terms(target, sample, rule, sample.limit, (centres, factors))
+        return (weight * residual).sum(), (weight * density).sum()
+
+    change, slope = jax.grad(miss, has_aux=True)(jnp.ones_like(centres))
+    return -change / slope
