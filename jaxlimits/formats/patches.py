@@ -15,7 +15,7 @@ from jaxlimits.formats.schema import Node
 Point = str | Sequence[float | str]
 
 # A patch that copies a part into itself doubles it, so a few dozen could fill any memory.
-_MAX_COPIED_BYTES = 256 * 2**20
+_MAX_COPIED_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,10 @@ from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.settings import Clock
 from jaxlimits.numerics import devices
 from jaxlimits.numerics.arrays import Array
+from jaxlimits.numerics.randomness import new_seed, normals
 
 _WINDOWS = (1, 1, 2, 2, 4, 4, 8, 16, 32, 64, 128, 256)  # in blocks
+_GROUPS = 2
 _WARM = 0.35
 MAX_RHAT = 1.12
 _MAX_STEPS = 64
@@ -51,7 +53,7 @@ class Mixing:
 
     @property
     def stuck(self) -> Array:
-        return np.asarray(self.accepted) < 0.1 * self.count
+        return np.asarray(self.accepted) < 0.04 * self.count
 
 
 class Chains:
@@ -73,7 +75,6 @@ class Chains:
         self.step_size = np.float64(0.7 / size**0.25)
         self.position = self._scatter(mode)
         self.mixing = Mixing(mode.whitening.mean)
-        self.gradients = 0
 
     def _scatter(self, mode: Mode) -> Array:
         """Draws from the Laplace approximation, pulled in where it is far too wide."""
@@ -85,13 +86,21 @@ class Chains:
         return centre + offset * shrinks[np.argmax(values >= values[-1] - len(centre) - 10, axis=0)]
 
     def advance(self) -> Block:
-        seed = self.generator.integers(2**32, size=2, dtype=np.uint32)
-        start = devices.spread(self.position)
-        block = jax.device_get(
-            advance(self.problem.draft, self.tuning, start, self.step_size, seed)
-        )
+        """Chains move in two groups, since two small programs use two cores better than one."""
+        tuning = self.tuning._replace(whitening=self.tuning.whitening.single())
+        draft, step_size = self.problem.draft, self.step_size
+
+        def run(group: tuple[Array, Array]) -> Block:
+            start, seed = group
+            noise = normals(seed, len(start), BLOCK * start.shape[1])
+            moves = advance(draft, tuning, devices.spread(start), step_size, noise)
+            return jax.tree.map(lambda array: np.asarray(array)[1::2], moves)
+
+        groups = [(start, new_seed(self.generator)) for start in np.hsplit(self.position, _GROUPS)]
+        parts = list(devices.pipeline(run, groups))
+        joined = jax.tree.map(lambda *a: np.concatenate(a, axis=-1), *(p[:2] for p in parts))
+        block = Block(*joined, np.mean([part.step_size for part in parts], axis=0))
         self.position, self.step_size = block.states.position[-1], block.step_size[-1]
-        self.gradients += BLOCK * self.count * (int(self.tuning.steps) + 1)
         self.mixing.add(block)
         return block
 
@@ -110,7 +119,7 @@ class Chains:
                 self.step_size = np.exp(
                     np.log(np.concatenate([b.step_size for b in blocks])).mean()
                 )
-                self.tuning = devices.resident(self.tuning._replace(gain=np.float64(0)))
+                self.tuning = self.tuning._replace(gain=np.float64(0))
                 self._respawn(blocks[-1])
                 self.mixing = Mixing(self.position.mean(axis=1))
                 return blocks
@@ -128,6 +137,15 @@ class Chains:
     def complaint(self) -> str | None:
         """Why the draws so far cannot be trusted, if they cannot."""
         return self._state() if self.mixing.rhat > MAX_RHAT or self.mixing.stuck.any() else None
+
+    def shorten_steps(self) -> None:
+        """For a run that fails its checks. Any fixed step size leaves the posterior invariant."""
+        steps = int(self.tuning.steps)
+        longer = min(round(1.5 * steps), 2 * _MAX_STEPS)
+        self.step_size, self.tuning = (
+            self.step_size * steps / longer,
+            self.tuning._replace(steps=np.int64(longer)),
+        )
 
     def _respawn(self, block: Block) -> Array:
         """Restart stuck or stranded chains from healthy ones; return which were healthy."""
@@ -150,8 +168,9 @@ class Chains:
             lambda *parts: np.concatenate(parts)[2 * first :, ..., healthy],
             *(b.states for b in blocks),
         )
-        position, gradient = np.hstack(states.position), np.hstack(states.gradient)
-        whitening, spread = self.tuning.whitening.refitted(position, gradient)
+        position, force = np.hstack(states.position), np.hstack(states.force).astype(float)
+        gradient = self.tuning.whitening.gradient_of(force[:, -512:])
+        whitening, spread = self.tuning.whitening.refitted(position, force)
         # Only a coordinate that the data constrain can have a barrier to jump.
         odds = np.clip(gradient.var(axis=1) - 1, 0.01, 3) * (0.1 + self.mixing.between() ** 2 * 10)
         odds[0] = odds.mean()

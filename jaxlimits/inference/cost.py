@@ -38,4 +38,4 @@ def importance_draw(problem: Problem) -> float:
 
 def chain_draw(problem: Problem, steps: int) -> float:
     gradient = 2.5 * _evaluation(problem, problem.model.draft) + 0.1 * problem.dimension**2 + 200
-    return _measurement(problem) + (steps + 1) * gradient
+    return _measurement(problem) + (1.25 * steps + 1) * gradient

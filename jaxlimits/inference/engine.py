@@ -9,6 +9,7 @@ from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.sampling import MonteCarlo, Run
 from jaxlimits.inference.settings import Clock, Settings
 from jaxlimits.inference.tail import refuse_divergence
+from jaxlimits.numerics import devices
 from jaxlimits.numerics.arrays import Array
 
 
@@ -36,7 +37,8 @@ def run(problem: Problem, levels: Array, settings: Settings) -> Run:
             preface = f"{error}; "
     if method != "joint":
         problem = problem.for_sampling(levels, settings.precision)
-    outcome = MonteCarlo(*located(problem), levels, settings, clock).run()
+    with devices.quiet_blas():
+        outcome = MonteCarlo(*located(problem), levels, settings, clock).run()
     outcome.reason = preface + outcome.reason
     return outcome
 

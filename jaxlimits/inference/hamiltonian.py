@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxlimits.inference.target import Target
 from jaxlimits.inference.whitening import Whitening
 from jaxlimits.numerics.arrays import Array, total
+from jaxlimits.numerics.randomness import log_uniform
 
 BLOCK = 8  # trajectories in one call
 _ACCEPTANCE = 0.8
@@ -37,12 +38,12 @@ class Tuning(NamedTuple):
 class State(NamedTuple):
     position: Array
     log_density: Array
-    gradient: Array
+    force: Array  # the gradient, in whitened coordinates
     sigma: Array
 
 
 class Block(NamedTuple):
-    """Arrays have the trajectories first."""
+    """Arrays have the moves first: a jump, then a trajectory, and so on."""
 
     states: State
     accepted: Array
@@ -50,7 +51,9 @@ class Block(NamedTuple):
 
 
 @jax.jit
-def advance(target: Target, tuning: Tuning, start: Array, step_size: Array, seed: Array) -> Block:
+def advance(
+    target: Target, tuning: Tuning, start: Array, step_size: Array, normals: Array
+) -> Block:
     """Run BLOCK trajectories from each starting position.
 
     Before each one, a chain may jump: one coordinate is mirrored or drawn afresh, which crosses
@@ -59,9 +62,6 @@ def advance(target: Target, tuning: Tuning, start: Array, step_size: Array, seed
     """
     size, chains = start.shape
     whitening = tuning.whitening
-    key = jax.random.wrap_key_data(seed, impl="threefry2x32")
-    normals = jax.random.normal(key, (BLOCK, size + 6, chains), jnp.float32)
-    uniforms = jax.scipy.special.ndtr(normals[:, size + 1 :]).astype(float)
 
     def log_density(position: Array) -> tuple[Array, tuple[Array, Array]]:
         value, sigma = target.log_joint(position)
@@ -70,40 +70,42 @@ def advance(target: Target, tuning: Tuning, start: Array, step_size: Array, seed
 
     def move(carry: tuple[State, Array], index: Array) -> tuple[tuple[State, Array], Block]:
         state, step_size = carry
-        jumping, uniform = index % 2 == 0, uniforms[index // 2]
-        noise = normals[index // 2].astype(float)
-        fresh = _JUMP_WIDTH * noise[size]
+        jumping = index % 2 == 0
+        noise = jax.lax.dynamic_slice_in_dim(normals, index // 2 * chains, chains, axis=1)
+        noise, spare = noise[:size], noise[size:].astype(float)
+        pick, length = (jnp.exp(log_uniform(spare[i], spare[i + 1])) for i in (0, 2))
+        threshold = jnp.where(
+            jumping, log_uniform(spare[4], spare[5]), log_uniform(spare[6], spare[7])
+        )
         odds = tuning.jump_odds[:, None]
-        chosen = (odds[:-1] <= uniform[0]) & (uniform[0] < odds[1:]) & jumping & (index > 0)
-        mirror = uniform[1] < 0.5
-        position = jnp.where(chosen, jnp.where(mirror, -state.position, fresh), state.position)
-        asymmetry = total(position**2 - state.position**2) / (2 * _JUMP_WIDTH**2)
-        # Steps of varied length get through narrow regions and avoid resonances.
-        step = jnp.where(jumping, 0, step_size * (0.4 + 0.9 * jnp.sqrt(uniform[2])))
-        momentum = noise[:size] + step / 2 * whitening.pull(state.gradient)
+        chosen = (odds[:-1] <= pick) & (pick < odds[1:]) & jumping & (index > 0)
+        landing = jnp.where(spare[8] > 0, -state.position, _JUMP_WIDTH * spare[9])
+        position = jnp.where(chosen, landing, state.position)
+        # Varied steps avoid resonances. The last trajectory's are short, to get through funnels.
+        fine = index == 2 * BLOCK - 1
+        share = jnp.where(fine, 0.06 + 0.4 * length * length, 0.5 + 0.75 * length)
+        step = jnp.where(jumping, 0, step_size * share).astype(jnp.float32)
+        steps = jnp.where(jumping, 1, jnp.where(fine, 3, 1) * tuning.steps)
 
         def leapfrog(_: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
-            position = carry[0].position + step * whitening.push(carry[1])
+            position = carry[0].position + whitening.push(step * carry[1])
             gradient, (value, sigma) = jax.grad(log_density, has_aux=True)(position)
-            gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
-            return State(position, value, gradient, sigma), carry[1] + step * whitening.pull(
-                gradient
-            )
+            force = whitening.pull(gradient)
+            force = jnp.where(jnp.isfinite(force), force, 0)
+            return State(position, value, force, sigma), carry[1] + step * force
 
-        steps = jnp.where(jumping, 1, tuning.steps)
-        end, momentum = jax.lax.fori_loop(
-            0, steps, leapfrog, (state._replace(position=position), momentum)
-        )
-        momentum -= step / 2 * whitening.pull(end.gradient)
-        kinetic = total(momentum**2 - noise[:size] ** 2) / 2
-        chance = jnp.exp(jnp.minimum(end.log_density - state.log_density - kinetic + asymmetry, 0))
-        chance = jnp.where(jnp.isnan(chance), 0, chance)
-        accept = (jnp.where(jumping, uniform[3], uniform[4]) < chance) | (index == 0)
+        first = (state._replace(position=position), noise + step / 2 * state.force)
+        end, momentum = jax.lax.fori_loop(0, steps, leapfrog, first)
+        kinetic = ((momentum - step / 2 * end.force) ** 2 - noise**2) / 2
+        asymmetry = (position**2 - state.position**2) / (2 * _JUMP_WIDTH**2)
+        gain = end.log_density - state.log_density + total(asymmetry - kinetic)
+        accept = (threshold < gain) | (index == 0)
         state = jax.tree.map(lambda new, old: jnp.where(accept, new, old), end, state)
-        change = jnp.where(jumping, 0, tuning.gain * (chance.mean() - _ACCEPTANCE))
+        change = jnp.where(
+            jumping | fine, 0, tuning.gain * (accept.mean(dtype=float) - _ACCEPTANCE)
+        )
         step_size = jnp.minimum(step_size * jnp.exp(change), 1.2)
         return (state, step_size), Block(state, accept, step_size)
 
-    blank = State(start, jnp.zeros(chains), jnp.zeros_like(start), jnp.zeros(chains))
-    moves = jax.lax.scan(move, (blank, step_size), jnp.arange(2 * BLOCK))[1]
-    return jax.tree.map(lambda array: array[1::2], moves)
+    blank = State(start, jnp.zeros(chains), jnp.zeros(start.shape, jnp.float32), jnp.zeros(chains))
+    return jax.lax.scan(move, (blank, step_size), jnp.arange(2 * BLOCK))[1]

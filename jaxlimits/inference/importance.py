@@ -8,14 +8,15 @@ import numpy as np
 from jaxlimits.inference.measure import Measurement
 from jaxlimits.inference.points import Points
 from jaxlimits.inference.problem import Problem
-from jaxlimits.inference.proposal import draw
+from jaxlimits.inference.proposal import Proposal, draw
 from jaxlimits.inference.tally import Tally
 from jaxlimits.inference.tuning import Training, matched, tuned
 from jaxlimits.numerics import devices
 from jaxlimits.numerics.arrays import Array
+from jaxlimits.numerics.randomness import new_seed
+from jaxlimits.numerics.special import log_sum_exp
 
-MAX_PARETO_K = 0.5
-_MAX_DOMINANCE = 0.15
+_CHAIN_WORTH = 0.5  # of an independent draw
 _MAX_UNSEEN_VARIANCE = 3.0
 
 
@@ -41,11 +42,37 @@ class Sampler:
     def start(self, training: Training, dense: Array) -> None:
         """Match the lobes' moments, given a matrix that roughly whitens (u, z)."""
         rows = dense[0 if self.joint else 1 :]
-        self.proposal = matched(training, np.linalg.qr(rows.T, mode="r").T)
+        self.proposal = matched(training, np.linalg.qr(rows.T, mode="r").T, min(6 + len(rows), 100))
+
+    def pooled(self, chains: Training, draws: Training, log_mass: float) -> Training:
+        """Both kinds of point, each weighted by the posterior over their combined density.
+
+        That bounds the weights: where the proposal seldom goes, the chains stand in for it.
+        """
+        shares = _CHAIN_WORTH * len(chains.weight), len(draws.weight)
+        both = Training(
+            *(np.concatenate(pair, axis=-1) for pair in zip(chains, draws, strict=True))
+        )
+        ratio = np.exp(
+            np.clip(
+                self.proposal.log_density(chains.position) - chains.log_density + log_mass,
+                -300,
+                300,
+            )
+        )
+        ratio = np.append(ratio, 1 / np.maximum(draws.weight * len(draws.weight), 1e-100))
+        weight = np.repeat([_CHAIN_WORTH, 1], [len(chains.weight), len(draws.weight)]) / (
+            shares[0] + shares[1] * ratio
+        )
+        weight[: len(chains.weight)] *= chains.weight * len(chains.weight)
+        weight *= both.weight > 0
+        return both._replace(weight=weight / weight.sum())
 
     def rematch(self, training: Training) -> None:
         self.proposal = matched(
-            training, np.linalg.qr(np.hstack(self.proposal.factor).T, mode="r").T / np.sqrt(2)
+            training,
+            np.linalg.qr(np.hstack(self.proposal.factor).T, mode="r").T / np.sqrt(2),
+            self.proposal.dof.mean(),
         )
 
     def tune(self, training: Training) -> None:
@@ -56,19 +83,23 @@ class Sampler:
         problem, size = self.problem, self.problem.batch
         proposal = devices.resident(self.proposal)
         each_cut = np.repeat(cuts[:, None], size, axis=1)
-        resident_cuts = devices.spread(each_cut)
+        resident_cuts = devices.spread(jax.device_put(each_cut))
 
         def run(seed: Array) -> tuple[Points, Measurement]:
             position, log_proposal = draw(proposal, seed, size, self.joint)
-            found = problem.measure_batch(devices.spread(position), resident_cuts)
-            found = problem.completed(found._replace(means=None), each_cut)
-            return Points(problem, position, jax.device_get(log_proposal), self.units), found
+            packed = problem.measure_batch(devices.spread(position), resident_cuts)[0]
+            found = problem.completed(np.asarray(packed), each_cut)
+            return Points(problem, position, np.asarray(log_proposal), self.units), found
 
-        seeds = (
-            self.generator.integers(2**32, size=2, dtype=np.uint32)
-            for _ in range(-(-count // size))
-        )
+        seeds = (new_seed(self.generator) for _ in range(-(-count // size)))
         return devices.pipeline(run, seeds)
+
+    def variance_on(self, draws: Training, proposal: Proposal | None = None) -> float:
+        """The logarithm of eq. 5.9, up to a constant, estimated from these draws."""
+        log_ratio = draws.log_density - (proposal or self.proposal).log_density(draws.position)
+        return float(
+            log_sum_exp(log_ratio + np.log(draws.weight * draws.softened()[0] ** 2 + 1e-300))
+        )
 
     def efficiency_on(self, draws: Training) -> float:
         """The effective share of the sample that the proposal would have, judged by these draws."""
@@ -78,22 +109,23 @@ class Sampler:
         weight = draws.weight[draws.weight > 0]
         return float(np.exp(-(weight @ (log_ratio - weight @ log_ratio) ** 2)))
 
-    def complaint(self, tally: Tally, audit: Training) -> str | None:
+    def complaint(self, tally: Tally, audit: Training, strict: bool = True) -> str | None:
         """Why the weights cannot be trusted, if they cannot.
 
         A proposal that misses part of the posterior can look fine from its own draws. The chains
-        do go there, and their draws would have huge weights.
+        do go there, and their draws would have huge weights. A `strict` complaint is a reason
+        to tune or draw more; any other is a reason to give up.
         """
         shape = max(tally.pareto_k())
-        if shape > MAX_PARETO_K and tally.dominance > 0.01:
+        if shape > (0.5 if strict else 0.7) and tally.dominance > 0.04:
             return f"the weights have a heavy tail (Pareto k = {shape:.2f})"
-        if tally.dominance > _MAX_DOMINANCE:
+        if tally.dominance > (0.15 if strict else 0.6):
             return f"one point holds {tally.dominance:.0%} of the variance"
         log_ratio = audit.log_density - tally.log_mass - self.proposal.log_density(audit.position)
-        variance = audit.residual**2 @ (audit.weight * np.exp(np.minimum(log_ratio, 300)))
-        excess = float(
-            (variance * tally.wanted * (1 - tally.wanted) / (tally.term_variance + 1e-14)).max()
-        )
+        # A region too rare to have been drawn yet can cost at most its own mass.
+        ratio = np.minimum(np.exp(np.minimum(log_ratio, 300)), audit.weight * tally.count)
+        variance = audit.residual**2 @ (audit.weight * ratio) * tally.wanted * (1 - tally.wanted)
+        excess = float((variance / (tally.term_variance + 1e-14)).max())
         if excess > _MAX_UNSEEN_VARIANCE:
             return f"the chains find {excess:.2g} times the variance that the weights show"
         return None

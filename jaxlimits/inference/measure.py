@@ -68,7 +68,7 @@ def _nodes(start: Array, stop: Array, rule: Rule, root: Array) -> tuple[Array, A
     return jnp.exp(log_sigma), log_weight + jnp.log(root) + log_sigma * (1 - 1 / root)
 
 
-def split(window: Window, cuts: Array, rule: Rule, root: Array, group: bool) -> Masses:
+def split(window: Window, cuts: Array, rule: Rule, root: Array) -> Masses:
     """Integrate both sides of the peak, and from each cut to the nearer end of the window."""
     lower, middle, upper = window[:3]
     inside = jnp.clip(cuts, lower, upper)
@@ -79,8 +79,7 @@ def split(window: Window, cuts: Array, rule: Rule, root: Array, group: bool) -> 
     possible = (cuts >= window.support[0]) & (cuts <= window.support[1])
     at_cuts = jnp.concatenate([middle[None], middle[None], jnp.where(possible, cuts, middle)])
     sigma = jnp.maximum(jnp.concatenate([sigma, at_cuts[:, None]], axis=1), 1e-300)
-    batches = sigma if group else sigma.reshape(-1, 1, sigma.shape[-1])
-    values = jax.lax.map(window.relative, batches).reshape(sigma.shape)
+    values = window.relative(sigma.reshape(-1, sigma.shape[-1])).reshape(sigma.shape)
     terms = jnp.exp(values[:, :-1] + log_weight)
     panels = jnp.where(stop > start, jnp.einsum("pnx,n->px", terms, np.ones(rule.order)), 0)
     found = jnp.isfinite(window.log_peak) & (panels[0] + panels[1] != 0)
@@ -103,31 +102,41 @@ def integrate(
 ) -> Masses:
     weighting = conditional.weighting
     if rule.variable == "log":
-        return split(searched_window(conditional, guess, depth), cuts, rule, 1.0, group=True)
+        return split(searched_window(conditional, guess, depth), cuts, rule, 1.0)
     window = concave_window(conditional, guess, depth, jnp.float32 if rule.single else jnp.float64)
     # Near σ = 0 the density goes as σ^(order − 1), which is flat in σ^order.
     order = 1 + weighting.lone_events + weighting.moment - weighting.gamma
-    size = rule.order * len(conditional.likelihood.signal_bins) * guess.size
-    return split(window, cuts, rule, jnp.maximum(2, 1 / order), group=size <= 2**19)
+    return split(window, cuts, rule, jnp.maximum(2, 1 / order))
 
 
 @functools.partial(jax.jit, static_argnames="rule")
 def measure(
-    target: Target, position: Array, cuts: Array, rule: Rule | None, depth: Array, wanted: Array
-) -> Measurement:
-    """Evaluate the posterior at position = (u, z) and, if `wanted`, integrate over σ.
+    target: Target, position: Array, cuts: Array, rule: Rule | None, depth: Array
+) -> tuple[Array, Array]:
+    """The posterior at position = (u, z) and its integral over σ, for `unpacked`; and the means.
 
-    The integral is skipped at run time, so that a search for the mode needs no second program.
+    A depth of zero skips the integral, so that the search for the mode needs no second program.
     """
     conditional = target.conditional(position[1:])
     sigma, log_jacobian = target.sigma(conditional, position[0])
     log_joint = conditional.log_density(sigma) + log_jacobian
     binned = hasattr(conditional.likelihood, "means")
-    means = conditional.likelihood.means(sigma) if binned else None
-    masses = Masses(log_joint, cuts, cuts, cuts, sigma, sigma, 0 * sigma)
+    skipped = jnp.vstack(Masses(log_joint, cuts, cuts, cuts, sigma, sigma, 0 * sigma))
+    masses = skipped
     if rule is not None:
-        skipped = masses
         masses = jax.lax.cond(
-            wanted, lambda: integrate(conditional, sigma, cuts, rule, depth), lambda: skipped
+            depth > 0,
+            lambda: jnp.vstack(integrate(conditional, sigma, cuts, rule, depth)),
+            lambda: skipped,
         )
-    return Measurement(sigma, log_joint, means, masses)
+    # One array, since each one fetched from the device has a fixed cost.
+    return jnp.vstack([sigma, log_joint, masses]), conditional.likelihood.means(
+        sigma
+    ) if binned else None
+
+
+def unpacked(packed: Array, means: Array = None) -> Measurement:
+    below, above, density = packed[3:-3].reshape(3, -1, packed.shape[1])
+    return Measurement(
+        packed[0], packed[1], means, Masses(packed[2], below, above, density, *packed[-3:])
+    )

@@ -10,9 +10,10 @@ import numpy as np
 
 from jaxlimits.errors import ConvergenceError
 from jaxlimits.inference import measure as rules
-from jaxlimits.inference.measure import Masses, Measurement, Rule, measure
+from jaxlimits.inference.measure import Masses, Measurement, Rule, measure, unpacked
 from jaxlimits.inference.target import Target, Weighting
 from jaxlimits.model.base import BaseModel
+from jaxlimits.model.custom import CustomModel
 from jaxlimits.model.model import Model
 from jaxlimits.model.propriety import examine
 from jaxlimits.numerics import devices
@@ -51,6 +52,8 @@ class Problem:
         sigma, acceptance = rough_sigma(self.model, weighting.included)
         if isinstance(prior, Prior):
             return max(float(prior.quantile(0.7)), 1e-3 * prior.moments()[1]), False, sigma
+        if isinstance(self.model, CustomModel) and self.model.eta is not None:
+            return min(sigma, weighting.cutoff / 2), True, sigma
         if not (self.concave and acceptance > 0):
             return min(sigma, weighting.cutoff / 2), False, sigma
         cutoff = weighting.cutoff * (1 if weighting.correlated else acceptance)
@@ -110,33 +113,32 @@ class Problem:
             return devices.batch_size(self.width * 16, 64, 256)
         return devices.batch_size(self.width, 128, 1024)
 
-    def measure_batch(self, position: Array, cuts: Array, wanted: bool = True) -> Measurement:
+    def measure_batch(self, position: Array, cuts: Array) -> tuple[Array, Array]:
         """Run the compiled program on exactly `batch` points."""
-        return measure(
-            self.target, position, cuts, self.rule, np.float64(self.depth), np.bool_(wanted)
-        )
+        return measure(self.target, position, cuts, self.rule, np.float64(self.depth))
 
     def probe(self, position: Array) -> Measurement:
         """The posterior and the bin means at any number of positions, with no integral."""
 
-        def run(position: Array, cuts: Array) -> Measurement:
-            return self.measure_batch(position, cuts, wanted=False)
+        def run(position: Array, cuts: Array) -> tuple[Array, Array]:
+            return measure(self.target, position, cuts, self.rule, np.float64(0))
 
-        return devices.in_batches(run, self.batch, position, np.ones((1, position.shape[1])))
+        return unpacked(
+            *devices.in_batches(run, self.batch, position, np.ones((1, position.shape[1])))
+        )
 
     def measure(self, position: Array, cuts: Array) -> Measurement:
         """The integral at any number of positions. Cuts are [cut] or [cut, point]."""
         cuts = np.asarray(cuts, float)
         cuts = np.broadcast_to(cuts.reshape(len(cuts), -1), (len(cuts), position.shape[1]))
+        packed = devices.in_batches(
+            lambda *part: self.measure_batch(*part)[0], self.batch, position, cuts
+        )
+        return self.completed(packed, cuts)
 
-        def run(position: Array, cuts: Array) -> Measurement:
-            return self.measure_batch(position, cuts)._replace(means=None)
-
-        return self.completed(devices.in_batches(run, self.batch, position, cuts), cuts)
-
-    def completed(self, found: Measurement, cuts: Array) -> Measurement:
-        """Fetch a measurement, and fill in F(θ) as a step where σ is sampled."""
-        found = jax.device_get(found)
+    def completed(self, packed: Array, cuts: Array) -> Measurement:
+        """Unpack a measurement, and fill in F(θ) as a step where σ is sampled."""
+        found = unpacked(packed)
         if not np.all(found.masses.log_mass < np.inf):
             raise ConvergenceError(
                 "the integral over σ is infinite or undefined at some values of the nuisances: "

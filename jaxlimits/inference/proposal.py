@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlimits.numerics.arrays import Array, matmul, namespace, total
+from jaxlimits.numerics.randomness import log_uniform, normals
 
 MIN_DOF, MAX_DOF = 4.0, 300.0
 _TRIES = 4  # of the gamma sampler; all fail once in 1e7 draws at the fewest degrees of freedom
@@ -19,9 +20,11 @@ class Proposal(NamedTuple):
 
     location: Array
     factor: Array  # position = location + factor·t, for a standard Student-t vector t
+    dof: Array
     inverse: Array
     log_constant: Array
-    dof: Array
+    maps: Array  # the factor, above the other component's inverse times it
+    apart: Array  # the location, in the other component's standard coordinates
 
     @staticmethod
     def of(location: Array, factor: Array, dof: Array) -> "Proposal":
@@ -30,8 +33,11 @@ class Proposal(NamedTuple):
             math.lgamma((v + size) / 2) - math.lgamma(v / 2) - size / 2 * math.log(v * math.pi)
             for v in dof
         ]
+        inverse = np.linalg.inv(factor)
+        maps = np.concatenate([factor, inverse[::-1] @ factor], axis=1)
+        apart = np.einsum("cij,cj->ci", inverse[::-1], location - location[::-1])
         return Proposal(
-            location, factor, np.linalg.inv(factor), constant - np.linalg.slogdet(factor)[1], dof
+            location, factor, dof, inverse, constant - np.linalg.slogdet(factor)[1], maps, apart
         )
 
     def standardised(self, position: Array, component: int) -> Array:
@@ -52,40 +58,43 @@ class Proposal(NamedTuple):
 
 def _chi_square(dof: Array, normals: Array) -> Array:
     """Marsaglia and Tsang's method with a fixed number of tries, since jax.random.gamma loops."""
-    x, first, second = jnp.split(normals, 3)
-    shape = dof / 2 - 1 / 3
+    x, first, second = jnp.split(normals, 3, axis=1)
+    shape = dof[:, None, None] / 2 - 1 / 3
     cube = jnp.maximum(1 + x / jnp.sqrt(9 * shape), 1e-6) ** 3
-    log_uniform = -(first * first + second * second) / 2
-    accepted = log_uniform < x * x / 2 + shape * (1 - cube + jnp.log(cube))
-    chosen = jnp.ones_like(cube[0])
+    accepted = log_uniform(first, second) < x * x / 2 + shape * (1 - cube + jnp.log(cube))
+    chosen = 1.0
     for attempt in range(_TRIES):
-        chosen = jnp.where(accepted[attempt], cube[attempt], chosen)
-    return 2 * shape * chosen
+        chosen = jnp.where(accepted[:, attempt], cube[:, attempt], chosen)
+    return 2 * shape[:, 0] * chosen
 
 
-@functools.partial(jax.jit, static_argnames=("count", "joint"))
 def draw(proposal: Proposal, seed: Array, count: int, joint: bool) -> tuple[Array, Array]:
-    """Positions and ln g. Each quarter of the batch repeats the first one's random numbers.
+    """Positions and ln g. The batch's quarters are t and t′ of the two components, then −t and −t′.
 
-    The quarters are +t and −t of each component. For `joint` sampling, which draws σ too and
-    whose error is eq. 5.14, all points are independent.
+    For `joint` sampling, which draws σ too and whose error is eq. 5.14, all are independent.
     """
-    size, base = proposal.location.shape[1], count // (1 if joint else 4)
-    key = jax.random.wrap_key_data(seed, impl="threefry2x32")
-    normals = jax.random.normal(key, (size + 3 * _TRIES, base), jnp.float32).astype(float)
+    coordinates = proposal.location.shape[1] + (not joint)
+    return _transform(proposal, normals(seed, coordinates, count if joint else count // 2), joint)
+
+
+@functools.partial(jax.jit, static_argnames="joint")
+def _transform(proposal: Proposal, noise: Array, joint: bool) -> tuple[Array, Array]:
+    size, dof = proposal.location.shape[1], proposal.dof
+    noise = jnp.stack(jnp.split(noise, 2, axis=1)).astype(float)
+    t = (
+        noise[:, :size]
+        * jnp.sqrt(dof[:, None] / _chi_square(dof, noise[:, -3 * _TRIES :]))[:, None]
+    )
+    # Each component's draws, and the same in the other component's standard coordinates.
+    offset, seen = jnp.split(matmul(proposal.maps, t), 2, axis=1)
+    own, length, cross = (
+        (a * b).sum(axis=1) for a, b in ((t, t), (seen, seen), (seen, proposal.apart[..., None]))
+    )
+    length += (proposal.apart**2).sum(axis=1, keepdims=True)
     positions, radii = [], []
-    for own in (0, 1):
-        noise = jnp.split(normals, 2, axis=1)[own] if joint else normals
-        dof, other = proposal.dof[own], 1 - own
-        t = noise[:size] * jnp.sqrt(dof / _chi_square(dof, noise[size:]))
-        offset, radius = matmul(proposal.factor[own], t), total(t * t)
-        seen = matmul(proposal.inverse[other], offset)
-        apart = proposal.standardised(proposal.location[own][:, None], other)
-        length, cross = total(seen * seen) + (apart * apart).sum(), 2 * matmul(apart[:, 0], seen)
-        for sign in (1,) if joint else (1, -1):
-            positions.append(proposal.location[own][:, None] + sign * offset)
-            radii.append(jnp.stack([radius, length + sign * cross][:: 1 - 2 * own]))
-    position = jnp.concatenate(positions, axis=1)
-    if not joint:
-        position = jnp.concatenate([jnp.zeros((1, count)), position])
+    for sign in (1,) if joint else (1, -1):
+        positions += list(proposal.location[..., None] + sign * offset)
+        other = length + 2 * sign * cross
+        radii += [jnp.stack([own[0], other[0]]), jnp.stack([other[1], own[1]])]
+    position = jnp.pad(jnp.concatenate(positions, axis=1), ((0 if joint else 1, 0), (0, 0)))
     return position, proposal.log_density_at(jnp.concatenate(radii, axis=1))

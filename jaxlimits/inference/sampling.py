@@ -17,11 +17,13 @@ from jaxlimits.inference.points import Points, Quantiles
 from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.settings import Clock, Settings
 from jaxlimits.inference.tally import Tally
+from jaxlimits.inference.tuning import Training
 from jaxlimits.model.base import DENSE_DIMENSION
 from jaxlimits.numerics.arrays import Array
 
 Draws = Callable[[int, Array], Iterable[tuple[Points, Measurement]]]
 
+_ROUNDS = 2  # of tuning, after the first
 _TRIAL = 8192
 _LEAST_DRAWS = 4096
 _KEPT_POINTS, _KEPT_NUMBERS = 2**16, 2**23
@@ -135,9 +137,10 @@ class MonteCarlo:
         for_chains, for_sampler = np.random.default_rng(settings.seed).spawn(2)
         self.chains = Chains(problem, mode, levels, for_chains, clock)
         self.sampler = Sampler(problem, levels, for_sampler)
+        self.trial_size = int(np.clip(128 * problem.dimension, _TRIAL / 4, _TRIAL))
         blocks = self.chains.warm_up()
         guess = self.chains.tuning.tilt.cut
-        points, found = self.chains.weighted(blocks, np.asarray(guess))
+        points, _ = self.chains.weighted(blocks, np.asarray(guess))
         self.start = points.quantiles(levels, np.asarray(guess), 0.03)
         self.warm = points, points.measure(self.start.values)
         self.pilot = Stream(self.chains.draws, self.chains.count, levels, self.start, False, clock)
@@ -163,7 +166,10 @@ class MonteCarlo:
         def complaint() -> str | None:
             if stream.tally.dominance > 0.1:
                 return f"one draw holds {stream.tally.dominance:.0%} of the variance"
-            return chains.complaint()
+            failure = chains.complaint()
+            if failure and chains.mixing.count > 100:
+                chains.shorten_steps()
+            return failure
 
         failure = stream.finish("hmc", stream.needed(self.settings.precision), complaint, 200)
         if failure:
@@ -189,26 +195,29 @@ class MonteCarlo:
             return f"no Student-t fits the posterior (predicted efficiency {share:.1g})"
         sampler.tune(training)
         trial = self._stream()
-        trial.add(_TRIAL)
-        size = _TRIAL
-        for _ in range(3):
-            doubtful = sampler.complaint(trial.tally, audit)
-            if trial.needed(precision) < 6 * size and not (doubtful and (forced or size == _TRIAL)):
+        trial.add(self.trial_size)
+        chains = Training(
+            *(np.concatenate(pair, axis=-1) for pair in zip(training, audit, strict=True))
+        )
+        chains = chains._replace(weight=chains.weight / 2)
+        for _ in range(_ROUNDS):
+            size, doubtful = trial.tally.count, sampler.complaint(trial.tally, audit)
+            if trial.needed(precision) < 8 * size and not doubtful:
                 break
             if not forced and self._chains_are_faster(trial, 8.0):
                 break
             self.clock.tick("tuning", 0.5)
-            trial.add(size)
-            before, fresh = sampler.proposal, sampler.training(*trial.measured())
+            before = sampler.proposal
+            fresh = sampler.pooled(
+                chains, sampler.training(*trial.measured()), trial.tally.log_mass
+            )
             sampler.rematch(fresh)
             sampler.tune(fresh)
-            size *= 2
-            second = self._stream()
-            second.add(size)
-            if second.tally.term_variance.sum() > trial.tally.term_variance.sum():
+            # Judged on the same points, since a trial that missed a rare region looks better.
+            if sampler.variance_on(fresh) > sampler.variance_on(fresh, before):
                 sampler.proposal = before
-                break
-            trial = second
+            trial = self._stream(trial.quantiles())
+            trial.add(2 * size)
         return trial
 
     def by_importance(self, forced: bool) -> Run | str:
@@ -217,18 +226,25 @@ class MonteCarlo:
         if isinstance(trial, str):
             return trial
         audit = sampler.training(*self.pilot.measured())
-        failure = sampler.complaint(trial.tally, audit)
-        if not forced and (failure or self._chains_are_faster(trial, 2.0)):
-            return failure or "the chains reach the precision sooner"
+        if not forced and self._chains_are_faster(trial, 3.0):
+            return "the chains reach the precision sooner"
+        if (
+            not forced
+            and max(trial.tally.pareto_k()) > 0.8
+            and (failure := sampler.complaint(trial.tally, audit))
+        ):
+            return failure
         # Draws that chose or tuned the proposal never enter the estimate.
         stream = self._stream(trial.quantiles())
 
-        def complaint() -> str | None:
-            return sampler.complaint(stream.tally, audit) or self._disagreement(stream)
-
         name = "joint" if sampler.joint else "importance"
-        planned = max(trial.needed(precision), _TRIAL)
-        if failure := stream.finish(name, planned, complaint, 16 if forced else 2):
+        planned = max(trial.needed(precision), self.trial_size)
+
+        def complaint() -> str | None:
+            strict = stream.tally.count < min(2 * planned, 16 * _TRIAL) or not self._fits_well(stream)
+            return sampler.complaint(stream.tally, audit, strict) or self._disagreement(stream)
+
+        if failure := stream.finish(name, planned, complaint, 32 if forced else 4):
             return failure
         extra = {"degrees_of_freedom": sampler.proposal.dof.tolist(), "tuning": sampler.history}
         reason = "it was asked for" if forced else "its weights passed the audit against the chains"
@@ -246,6 +262,11 @@ class MonteCarlo:
             sampler.joint,
             self.clock,
         )
+
+    @staticmethod
+    def _fits_well(stream: Stream) -> bool:
+        """Whether heavy weights are a rare exception, rather than the rule that biases a limit."""
+        return stream.tally.effective_size > 0.1 * stream.tally.count
 
     def _chains_are_faster(self, trial: Stream, margin: float) -> bool:
         precision, steps = self.settings.precision, int(self.chains.tuning.steps)

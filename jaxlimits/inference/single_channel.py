@@ -29,18 +29,21 @@ _ORDER = 8
 _AROUND_PEAK = np.array([-8.5, -5.5, -3.4, -1.6, 0, 1.6, 3.4, 5.5, 8.5, 13, 19, 27, 40])
 _TOWARD_ZERO = np.array([-0.6, -1.7, -3.4, -6.5])
 _FAR_TOWARD_ZERO = np.array([-11.0, -19, -33])
+_FINER_TOWARD_ZERO = np.array([-3.0, -4.5, -6.2, -8.3, -11, -15, -21, -33])
 _EFFICIENCY_EDGES = np.array(
     [-30, -18, -12, -8.5, -6.5, -5, -3.9, -2.8, -1.5, 0, 1.5, 3, 4.6, 7, 11, 24]
 )
 
 
-def _event_edges(counts: Array, background: Array, gamma: Array) -> tuple[Array, Array, Array]:
+def _event_edges(counts: Array, background: Array, gamma: Array, fine: bool) -> tuple[Array, Array, Array]:
     """Sorted panel edges in ln μ_S, a μ_S near the peak, and the width there."""
     deficit = np.maximum(background - counts, 0) / np.maximum(background, 1e-300)
     width = np.maximum(1 / (deficit + 1 / np.sqrt(counts + 1)), 1)
     peak = np.maximum(counts - background, 0)
+    # Low levels and γ > 0 put the mass that matters close to zero.
+    far = _FINER_TOWARD_ZERO if fine else _FAR_TOWARD_ZERO
     low = np.log(peak + width) + np.vstack(
-        [_TOWARD_ZERO[:, None] + 0 * gamma, _FAR_TOWARD_ZERO[:, None] / np.minimum(1 - gamma, 1)]
+        [_TOWARD_ZERO[:, None] + 0 * gamma, far[:, None] / np.minimum(1 - gamma, 1)]
     )
     around = peak + width * _AROUND_PEAK[:, None]
     around = np.where(around > 0, np.log(np.maximum(around, 1e-300)), low[-1])
@@ -127,6 +130,7 @@ def convolve(
     arrays = np.broadcast_arrays(
         counts, background, gamma, cut if level is None else level, *leaves
     )
+    fine = bool(np.any(arrays[2] > 0) or (level is not None and np.any(arrays[3] < 0.3)))
     flat = [np.asarray(array, float).ravel() for array in arrays]
 
     def run(counts: Array, background: Array, gamma: Array, wanted: Array, *leaves: Array) -> Array:
@@ -134,7 +138,7 @@ def convolve(
             (counts, background, gamma, wanted, *leaves)
         )
         prior = structure.unflatten(numbers)
-        edges, anchor, width = _event_edges(counts, background, gamma)
+        edges, anchor, width = _event_edges(counts, background, gamma, fine)
         start = wanted
         if level is not None:
             score = ndtri(wanted)

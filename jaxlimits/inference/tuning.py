@@ -13,7 +13,7 @@ STEPS = 30
 _POINTS = 2048  # in each of the training and validation sets
 # g is softened to p·√((F − α)² + ε²), with ε this share of the r.m.s. of F − α. Its zero would
 # give other levels and priors unbounded weights.
-_SOFTENING = 0.4
+_SOFTENING = 0.2
 
 
 class Training(NamedTuple):
@@ -28,7 +28,8 @@ class Training(NamedTuple):
     def softened(self) -> tuple[Array, Array]:
         """The softened |F − α|, and the share of it in the upper lobe."""
         square = (self.residual**2).sum(axis=0)
-        size = np.sqrt(square + _SOFTENING**2 * (self.weight @ square) + 1e-12)
+        floor = max(_SOFTENING**2 * (self.weight @ square) - square.min(), 1e-12)
+        size = np.sqrt(square + floor)
         signed = self.residual[np.argmax(self.residual**2 @ self.weight)]
         return size, (1 - signed / size) / 2
 
@@ -47,12 +48,11 @@ def _spread(offset: Array, weight: Array, fold: Array) -> Array:
     return spread / weight.sum()
 
 
-def matched(training: Training, basis: Array) -> Proposal:
+def matched(training: Training, basis: Array, dof: float) -> Proposal:
     """Each component with the mean and covariance of its lobe. `basis` roughly whitens them."""
     size, upper = training.softened()
     whitened = np.linalg.inv(basis) @ training.position
     dimension = len(basis)
-    dof = float(np.clip(6 + dimension / 2, MIN_DOF, 60))
     locations, factors = [], []
     for share in (1 - upper, upper):
         weight = training.weight * size * share

@@ -23,7 +23,7 @@ class Whitening:
 
     def push(self, y: Array) -> Array:
         """M·y."""
-        moved = matmul(self.dense, y[: self.shared])
+        moved = matmul(self.dense, y[: self.shared].astype(self.dense.dtype))
         if not len(self.diagonal):
             return moved
         local = moved[self.shared :] + self.diagonal[:, None] * y[self.shared :]
@@ -31,11 +31,15 @@ class Whitening:
 
     def pull(self, gradient: Array) -> Array:
         """Mᵀ·gradient."""
-        shared = matmul(self.dense.T, gradient)
+        shared = matmul(self.dense.T, gradient.astype(self.dense.dtype))
         if not len(self.diagonal):
             return shared
         local = self.diagonal[:, None] * gradient[self.shared :]
         return namespace(local).concatenate([shared, local])
+
+    def single(self) -> "Whitening":
+        """In float32. Leapfrog steps are shears, so rounding keeps them exactly reversible."""
+        return Whitening(self.mean, self.dense.astype(np.float32), self.diagonal.astype(np.float32))
 
     def whiten(self, position: Array) -> Array:
         """The y that maps to a position."""
@@ -44,17 +48,22 @@ class Whitening:
         local = offset[self.shared :] - self.dense[self.shared :] @ shared
         return np.vstack([shared, local / self.diagonal[:, None]])
 
+    def gradient_of(self, force: Array) -> Array:
+        """The gradient that `pull` takes to this force."""
+        local = force[self.shared :] / self.diagonal[:, None]
+        shared = force[: self.shared] - self.dense[self.shared :].T @ local
+        return np.vstack([np.linalg.solve(self.dense[: self.shared].T, shared), local])
+
     def log_volume(self) -> float:
         return np.linalg.slogdet(self.dense[: self.shared])[1] + np.log(self.diagonal).sum()
 
-    def refitted(self, position: Array, gradient: Array) -> tuple["Whitening", float]:
-        """The map that suits these draws and scores, and the largest spread left after it.
+    def refitted(self, position: Array, score: Array) -> tuple["Whitening", float]:
+        """The map that suits these draws and whitened scores, and the largest spread left after it.
 
         The geometric mean of cov(y) and cov(score)⁻¹ is exact for a normal posterior however
         few the draws, and otherwise lies between its width and its sharpest curvature.
         """
-        y, score = self.whiten(position), self.pull(gradient)
-        y, score = (a - a.mean(axis=1, keepdims=True) for a in (y, score))
+        y, score = (a - a.mean(axis=1, keepdims=True) for a in (self.whiten(position), score))
         shared, count = self.shared, y.shape[1]
         # Rare, huge scores near a wall would otherwise set the scale.
         size = np.linalg.norm(score, axis=0)

@@ -25,83 +25,91 @@ class Window(NamedTuple):
     relative: Callable[[Array], Array]  # the log density minus `log_peak`, for σ [node, point]
 
 
-class _Shape(NamedTuple):
-    """ℓ′ = gain − loss, −ℓ″ and ℓ‴/2 of the log density ℓ(σ)."""
+class _Peak(NamedTuple):
+    """ℓ′, −ℓ″ and ℓ‴/2 of the log density ℓ, at a σ near its maximum."""
 
-    gain: Array
-    loss: Array
+    sigma: Array
+    slope: Array
     curvature: Array
     skew: Array
 
 
-def _shape(bins: LinearSlice, power: Array, sigma: Array) -> _Shape:
-    means, slope = bins.means(sigma), bins.totals.signal
-    if bins.totals.pull is not None:
-        slope += bins.totals.pull * sigma * bins.totals.signal_variance / bins.pooled_error(sigma)
-    if bins.floor is not None:
-        slope = jnp.where(means > bins.floor[:, None], slope, 0)
-    rate = slope / jnp.where(means > 0, means, 1)
-    gain, curvature, skew = (weigh(bins.counts, rate**k) + power / sigma**k for k in (1, 2, 3))
-    return _Shape(gain, total(slope), jnp.maximum(curvature, 0), skew)
-
-
-def _peak(bins: LinearSlice, power: Array, lower: Array, upper: Array, guess: Array) -> Array:
-    """Newton's method on 1/gain − 1/loss, which finds a single bin's peak in one step."""
+def _peak(bins: LinearSlice, power: Array, lower: Array, upper: Array, guess: Array) -> _Peak:
+    """Newton's method on 1/gain − 1/loss, with ℓ′ = gain − loss: one step for a single bin."""
     span = upper - lower
     inside = (guess > lower) & (guess < upper)
     start = jnp.where(inside, guess, lower + jnp.minimum(span / 2, guess))
 
-    def improve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        sigma, _, iteration = state
-        gain, loss, curvature, _ = _shape(bins, power, sigma)
+    def improve(state: tuple[_Peak, Array, Array]) -> tuple[_Peak, Array, Array]:
+        _, sigma, iteration = state
+        means, slope = bins.means(sigma), bins.slopes(sigma)
+        rate = slope / jnp.where(means > 0, means, 1)
+        gain, curvature, skew = (weigh(bins.counts, rate**k) + power / sigma**k for k in (1, 2, 3))
+        loss, curvature = total(slope), jnp.maximum(curvature, 0)
         boost = jnp.where((gain > 0) & (loss > 0), gain / loss, 1)
         step = boost * (gain - loss) / (curvature + 1e-300)
-        step = jnp.clip(
-            step, 0.97 * (lower - sigma), jnp.minimum(0.97 * (upper - sigma), 1e6 * sigma)
-        )
-        far = step * step * (curvature + (gain - loss) ** 2) > 0.05
-        return sigma + step, jnp.any((far | (step > sigma - lower)) & (span > 0)), iteration + 1
+        longest = jnp.minimum(0.97 * (upper - sigma), 1e6 * sigma)
+        step = jnp.clip(step, 0.97 * (lower - sigma), longest)
+        far = (step * step * (curvature + (gain - loss) ** 2) > 0.1) | (step > sigma - lower)
+        moved = jnp.where(far & (span > 0), sigma + step, sigma)
+        return _Peak(sigma, gain - loss, curvature, skew), moved, iteration + 1
 
-    return jax.lax.while_loop(lambda s: s[1] & (s[2] < 40), improve, (start, True, 0))[0]
+    def unsettled(state: tuple[_Peak, Array, Array]) -> Array:
+        return jnp.any(state[0].sigma != state[1]) & (state[2] < 40)
+
+    return jax.lax.while_loop(unsettled, improve, (_Peak(*[-1 - start] * 4), start, 0))[0]
 
 
-def _reach(fall: Array, curvature: Array, bend: Array, depth: Array) -> Array:
+def _reach(peak: _Peak, direction: int, depth: Array) -> Array:
     """The δ at which fall·δ + curvature·δ²/2(1 + bend·δ) reaches `depth`.
 
     By Jensen's inequality over the bins, the log density has dropped at least that far.
     """
+    fall, curvature = -direction * peak.slope, peak.curvature
+    bend = jnp.where(curvature > 0, direction * 2 / 3 * peak.skew / (curvature + 1e-300), 0)
     linear = fall - depth * bend
     discriminant = linear * linear + 4 * depth * (fall * bend + curvature / 2)
     denominator = linear + jnp.sqrt(jnp.maximum(discriminant, 0))
     return jnp.where((denominator > 0) & (discriminant >= 0), 2 * depth / denominator, jnp.inf)
 
 
-def _relative(bins: LinearSlice, anchor: Array, dtype: Array) -> Callable[[Array], Array]:
-    """ln L(σ) − ln L(anchor). Only the small, second-order part is in `dtype`."""
-    means = bins.means(anchor)
-    empty = means <= 0
-    means = jnp.where(empty, 1, means)
-    counts = bins.counts.astype(dtype)
-    if bins.totals.pull is None and bins.floor is None:
-        signal, background = bins.totals.signal, jnp.where(empty, 1, bins.totals.background)
-        slope = weigh(bins.counts, signal / means) - total(signal)
-        share, rest = (
-            (part / means).astype(dtype)[:, None] for part in (anchor * signal, background)
-        )
+class _Expansion(NamedTuple):
+    """Each bin's mean over its mean at σ = anchor, and the first-order part of ln L."""
 
-        def straight(sigma: Array) -> Array:
-            ratio = sigma / anchor
-            terms = log1pmx((ratio - 1).astype(dtype) * share, ratio.astype(dtype) * share + rest)
-            return weigh(counts, terms) + (sigma - anchor) * slope
+    anchor: Array
+    slope: Array
+    bins: LinearSlice  # rescaled so that its means are 1 at σ = 1
+    excess: Array  # n − ν, which only bins that are not straight need
 
-        return straight
+    @staticmethod
+    def of(bins: LinearSlice, anchor: Array, dtype: Array) -> "_Expansion":
+        means = bins.means(anchor)
+        relative = bins.relative_to(means, anchor)
+        excess = bins.counts.reshape(len(means), -1) - means
+        if not bins.straight:
+            return _Expansion(anchor, None, relative, excess)
+        slope = total(excess * relative.totals.signal)
+        return _Expansion(anchor, slope, jax.tree.map(lambda a: a.astype(dtype), relative), None)
 
-    def bent(sigma: Array) -> Array:
-        ratio = jnp.where(empty, 1, bins.means(sigma) / means)
-        terms = log1pmx((ratio - 1).astype(dtype), ratio.astype(dtype))
-        return weigh(counts, terms) + weigh(bins.counts, ratio - 1) - total(means * (ratio - 1))
+    def log_likelihood(self, sigma: Array, dtype: Array) -> Array:
+        """ln L(σ) − ln L(anchor). Only the small, second-order part is in `dtype`."""
+        ratio = sigma / self.anchor
+        short, change = ratio.astype(dtype), (ratio - 1).astype(dtype)
 
-    return jax.vmap(bent)
+        def add(value: Array, row: tuple[LinearSlice, Array]) -> tuple[Array, None]:
+            one, excess = row
+            if one.straight:
+                return value + one.counts * log1pmx(
+                    change * one.totals.signal, one.means(short)
+                ), None
+            mean = one.means(ratio)
+            second_order = one.counts * log1pmx((mean - 1).astype(dtype), mean.astype(dtype))
+            return value + excess * (mean - 1) + second_order, None
+
+        # One bin at a time keeps the sum in cache, and in a loop that XLA vectorises.
+        start = jnp.zeros(sigma.shape, dtype if self.bins.straight else float)
+        value = jax.lax.scan(add, start, (self.bins, self.excess))[0]
+        return value + (ratio - 1) * self.slope if self.bins.straight else value
 
 
 def concave_window(conditional: Conditional, guess: Array, depth: Array, dtype: Array) -> Window:
@@ -113,37 +121,39 @@ def concave_window(conditional: Conditional, guess: Array, depth: Array, dtype: 
     most = jnp.maximum(jnp.minimum(most, jnp.minimum(weighting.cutoff, 1e200) / unit), least)
     power = weighting.moment - weighting.gamma
     # As much of σ^power as the events without background can keep concave.
-    tame = jnp.maximum(power, -weighting.lone_events)
-    fixed, low, high = frozen((bins, least, most))
-    peak = _peak(fixed, tame, low, high, frozen(guess))
-    gain, loss, curvature, skew = _shape(fixed, tame, peak)
-    bend = 2 / 3 * skew / (curvature + 1e-300)
-    bend = jnp.where(curvature > 0, bend, 0)
-    below = _reach(gain - loss, curvature, -bend, depth)
-    above = jnp.minimum(
-        _reach(loss - gain, curvature, bend, depth), jnp.minimum(high - peak, 1e30 * peak)
-    )
-    likelihood = _relative(bins, peak, dtype)
+    tame = frozen(jnp.maximum(power, -weighting.lone_events))
+    low, high = frozen((least, most))
+    found = _peak(frozen(bins), tame, low, high, frozen(guess))
+    peak, room = found.sigma, high - found.sigma
+    below = _reach(found, -1, depth)
+    above = jnp.minimum(_reach(found, 1, depth), jnp.minimum(room, 1e30 * peak))
+    expansion = _Expansion.of(bins, peak, dtype)
 
     def tighten(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        reach, _, iteration = state
+        _, reach, iteration = state
         edge = peak + reach
-        drop = -_relative(fixed, peak, dtype)(edge[None])[0] - tame * jnp.log(edge / peak)
-        off = (drop > 1.8 * depth) | ((drop < 0.9 * depth) & (reach < high - peak))
-        factor = jnp.clip(1.2 * depth / jnp.maximum(drop, 1e-3), 1e-8, 10) ** 0.55
-        reach = jnp.where(off, jnp.minimum(reach * factor, high - peak), reach)
-        return reach, jnp.any(off & (high > low)), iteration + 1
+        drop = -frozen(expansion).log_likelihood(edge, dtype) - tame * jnp.log(edge / peak)
+        off = (drop > 1.8 * depth) | ((drop < 0.85 * depth) & (reach < room))
+        factor = jnp.sqrt(jnp.clip(1.15 * depth / jnp.maximum(drop, 1e-3), 1e-8, 10))
+        return (
+            reach,
+            jnp.where(off & (high > low), jnp.minimum(reach * factor, room), reach),
+            iteration + 1,
+        )
 
-    above = jax.lax.while_loop(lambda s: s[1] & (s[2] < 30), tighten, (above, True, 0))[0]
+    above = jax.lax.while_loop(
+        lambda s: jnp.any(s[0] != s[1]) & (s[2] < 30), tighten, (-1 - above, above, 0)
+    )[1]
     # Ends on the support stay differentiable; the others have no mass beyond them to move.
-    to_least = below >= jnp.where(power < tame, 0.7 * peak, peak - low)
-    lower = jnp.where(to_least | (below >= peak - low), least, peak - below)
-    upper = jnp.where(above >= high - peak, most, peak + above)
+    to_least = (below >= peak - low) | ((power < tame) & (below >= 0.7 * peak))
+    lower = jnp.where(to_least, least, peak - below)
+    upper = jnp.where(above >= room, most, peak + above)
     middle = jnp.clip(peak, 0.75 * lower + 0.25 * upper, 0.25 * lower + 0.75 * upper)
     log_peak = jnp.where(high > low, conditional.log_density(peak), -jnp.inf)
 
     def relative(sigma: Array) -> Array:
-        return likelihood(sigma) + power * jnp.log(sigma / peak)
+        prior = power * jnp.log((sigma / peak).astype(dtype).clip(jnp.finfo(dtype).tiny))
+        return expansion.log_likelihood(sigma, dtype) + prior
 
     return Window(lower, middle, upper, (least, most), log_peak, relative)
 

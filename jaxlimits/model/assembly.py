@@ -85,6 +85,7 @@ class _Assembler:
         self.shift_terms: list[tuple[Array, Array, Array]] = []
         self.normsys, self.factors = _Slots(len(samples)), _Slots(len(samples))
         self.bin_factors, self.bin_shifts = _Slots(self.starts[-1]), _Slots(self.starts[-1])
+        self.logarithms = _Slots(0)
         self.formulas: dict[Any, int] = {}
 
     def feature(self, kind: str, index: Any, steepness: float = 0.0) -> Array:
@@ -138,7 +139,13 @@ class _Assembler:
             columns = [column[exact] for column in columns]
         sample, index, up, down = columns
         log = namespace(up, down).log
-        self.normsys.add(sample, index, normsys_polynomial(up, down))
+        if draft and len(sample):
+            # As features they cost one row each, where a product would pad every sample.
+            own, self.logarithms = np.arange(len(sample)), _Slots(padded(len(sample)))
+            self.logarithms.add(own, index, normsys_polynomial(up, down))
+            self.log_terms.append((sample, self.feature("logarithm", own), np.ones(len(own))))
+        else:
+            self.normsys.add(sample, index, normsys_polynomial(up, down))
         self.log_terms += [
             (sample, self.feature("tail", index), log(up / down) / 2),
             (sample, self.feature("absolute tail", index), log(up * down) / 2),
@@ -191,7 +198,7 @@ class _Assembler:
 
     def finish_features(self) -> tuple[Features, Array]:
         """The features, grouped by kind, and the row at which each one ends up."""
-        kinds = ("linear", "smooth", "tail", "absolute tail", "bubble", "even bubble")
+        kinds = ("linear", "smooth", "tail", "absolute tail", "bubble", "even bubble", "logarithm")
         position, offset = np.zeros(len(self.features), int), 0
         tables = {}
         for kind in kinds:
@@ -205,7 +212,9 @@ class _Assembler:
             for kind in ("linear", "smooth", "tail", "bubble")
         )
         steepness = np.array([key[2] for key in tables["smooth"]], float)
-        return Features(linear, smooth, steepness, tails, bubbles), position
+        return Features(
+            linear, smooth, steepness, tails, bubbles, self.logarithms.product()
+        ), position
 
 
 def _departure(sample: Sample, template: Array) -> Array:

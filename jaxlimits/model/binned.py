@@ -26,11 +26,8 @@ def poisson(counts: Array, means: Array) -> Array:
 
 
 def weigh(counts: Array, values: Array) -> Array:
-    """Σ counts·values over the first axis. Pseudo-experiments have counts for each point."""
-    if counts.ndim == 1:
-        return matmul(counts, values.reshape(len(counts), -1)).reshape(values.shape[1:])
-    weighted = values * jnp.expand_dims(counts, range(1, values.ndim - 1))
-    return total(weighted.reshape(len(counts), -1)).reshape(values.shape[1:])
+    """Σ counts·values over bins. Pseudo-experiments have counts for each point."""
+    return matmul(counts, values) if counts.ndim == 1 else total(counts * values)
 
 
 @pytree
@@ -39,18 +36,42 @@ class LinearSlice:
 
     totals: Totals
     counts: Array
-    floor: Array  # [bin], or None
+    floor: Array  # [bin, 1], or None
     signal_bins: Array
+
+    @property
+    def straight(self) -> bool:
+        """False with autoMCStats, which bends the means slightly and floors them."""
+        return self.totals.pull is None and self.floor is None
 
     def means(self, sigma: Array) -> Array:
         means = sigma * self.totals.signal + self.totals.background
         if self.totals.pull is not None:
-            means = means + self.totals.pull * self.pooled_error(sigma)
-        return means if self.floor is None else jnp.maximum(means, self.floor[:, None])
+            means = means + self.totals.pull * self._pooled_error(sigma)
+        return means if self.floor is None else jnp.maximum(means, self.floor)
 
-    def pooled_error(self, sigma: Array) -> Array:
+    def slopes(self, sigma: Array) -> Array:
+        """∂means/∂σ."""
+        if self.straight:
+            return self.totals.signal
+        return jax.jvp(self.means, (sigma,), (jnp.ones_like(sigma),))[1]
+
+    def _pooled_error(self, sigma: Array) -> Array:
         variance = sigma * sigma * self.totals.signal_variance + self.totals.background_variance
         return jnp.sqrt(variance + 1e-60)
+
+    def relative_to(self, means: Array, sigma: Array) -> "LinearSlice":
+        """The same bins in units of `means`, as a function of σ in units of `sigma`."""
+        signal, background, pull, signal_variance, background_variance = self.totals
+        unit = 1 / jnp.where(means > 0, means, 1)
+        totals = Totals(sigma * signal * unit, jnp.where(means > 0, background * unit, 1))
+        if pull is not None:
+            totals = Totals(
+                *totals[:2], pull * unit, sigma * sigma * signal_variance, background_variance
+            )
+        return LinearSlice(
+            totals, self.counts, None if self.floor is None else self.floor * unit, None
+        )
 
     def log_likelihood(self, sigma: Array) -> Array:
         return poisson(self.counts, self.means(sigma))
@@ -77,7 +98,7 @@ class LinearSlice:
         """The interval of σ ≥ 0 on which no bin's mean is negative."""
         signal, background = self.totals.signal, self.totals.background
         crossing = -background / jnp.where(signal == 0, 1, signal)
-        binding = True if self.floor is None else jnp.isinf(self.floor)[:, None]
+        binding = True if self.floor is None else jnp.isinf(self.floor)
         lower = jnp.where(binding & (signal > 0) & (crossing > 0), crossing, 0)
         upper = jnp.where(binding & (signal < 0), crossing, jnp.inf)
         return lower.max(axis=0), upper.min(axis=0)

@@ -137,7 +137,7 @@ class Model(BaseModel):
             self._layout[0],
             assemble(self.channels, dict(self.rows), self.rows[POI] + 1, self.poi.name),
             self.observed,
-            floor if floor.max() > -math.inf else None,
+            floor[:, None] if floor.max() > -math.inf else None,
             np.flatnonzero(np.repeat(signal, sizes)).astype(np.int32),
             linear=self._linear(),
         )

@@ -171,7 +171,7 @@ def _refuse_impossible_counts(model: Model, entries: list[_Entry]) -> None:
     empty = model.observed > 0
     empty[[entry.bin for entry in entries]] = False
     if model.likelihood.floor is not None:
-        empty &= np.isinf(model.likelihood.floor)
+        empty &= np.isinf(model.likelihood.floor[:, 0])
     for channel, sample in model.samples():
         if sample.morphing.floor > 0:
             empty[model.bins[channel.name]] = False

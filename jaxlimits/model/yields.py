@@ -23,6 +23,7 @@ class Features:
     steepness: Array
     tails: Array  # x and |x|, where |x| ≥ 1
     bubbles: Array  # x·(1 − x²)³ and x²·(1 − x²)³, where |x| < 1
+    logarithms: "Product | None"  # of single polynomials, in a draft
 
     def __call__(self, x: Array) -> Array:
         parts = [rows(x, self.linear)]
@@ -37,6 +38,11 @@ class Features:
             value = rows(x, self.bubbles)
             odd = value * jnp.maximum(1 - value * value, 0) ** 3
             parts += [odd, odd * value]
+        if self.logarithms is not None:
+            factors = self.logarithms(
+                jnp.where(jnp.abs(x) < 1, x, 0), jnp.ones((1, x.shape[1]), x.dtype)
+            )
+            parts.append(jnp.log(jnp.maximum(factors, 1e-4)))
         return jnp.concatenate(parts)
 
 
@@ -56,6 +62,7 @@ class Product:
             return product * polynomial, None
 
         slots = (self.index, self.coefficients)
+        product = jnp.broadcast_to(product, (self.index.shape[1], x.shape[1]))
         unroll = len(self.index) if len(self.index) <= 4 else 1
         return jax.lax.scan(multiply, product, slots, unroll=unroll)[0]
 

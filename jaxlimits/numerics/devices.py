@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -60,21 +61,41 @@ def resident(tree: T) -> T:
     return jax.device_put(tree, everywhere)
 
 
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_workers(), "jaxlimits")
+
+
+@functools.cache
+def _workers() -> int:
+    # Concurrent launches of sharded programs could wait on each other's collectives.
+    return 1 if _mesh() else 2 if accelerated() else min(os.cpu_count() or 1, 8)
+
+
 def pipeline(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """map(work, items), a few items at a time, so that the host's share overlaps the device's."""
-    # Concurrent launches of sharded programs could wait on each other's collectives.
-    workers = 1 if _mesh() else 2 if accelerated() else min(os.cpu_count() or 1, 8)
+    if _workers() == 1 or threading.current_thread().name.startswith("jaxlimits"):
+        yield from map(double_precision(work), items)
+        return
     pending: deque[Future[R]] = deque()
-    with ThreadPoolExecutor(workers) as pool:
-        try:
-            for item in items:
-                pending.append(pool.submit(double_precision(work), item))
-                if len(pending) > workers:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+    for item in items:
+        pending.append(_pool(os.getpid()).submit(double_precision(work), item))
+        if len(pending) > _workers():
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
+
+
+@functools.cache
+def _libraries() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
+def quiet_blas() -> Any:
+    """A context in which NumPy uses one thread. Its idle ones spin, and take cores from XLA."""
+    return _libraries().limit(limits=1, user_api="blas")
 
 
 def in_batches(work: Callable[..., R], size: int, *arrays: Array) -> R:
@@ -84,7 +105,7 @@ def in_batches(work: Callable[..., R], size: int, *arrays: Array) -> R:
     def run(start: int) -> R:
         index = np.minimum(np.arange(start, start + size), count - 1)
         part = slice(start, start + size) if start + size <= count else index
-        return jax.device_get(work(*(spread(array[..., part]) for array in arrays)))
+        return jax.tree.map(np.asarray, work(*(spread(array[..., part]) for array in arrays)))
 
     parts = list(pipeline(run, range(0, count, size))) if count > size else [run(0)]
     return jax.tree.map(lambda *pieces: np.concatenate(pieces, axis=-1)[..., :count], *parts)

@@ -1,8 +1,33 @@
 """Elementary functions in forms that keep their precision at counts of 1e8."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxlimits.numerics.arrays import Array, namespace
+from jaxlimits.numerics.arrays import Array, namespace, traced
+
+
+@jax.custom_jvp
+def _vector_log(x: Array) -> Array:
+    bits = jax.lax.bitcast_convert_type(x, jnp.int64)
+    # x = 2^(k − 1023)·m with m in [√½, √2), and ln m = 2·atanh((m − 1)/(m + 1)).
+    k = jax.lax.shift_right_logical(bits + (0x3FF0000000000000 - 0x3FE6A09E667F3BCD), np.int64(52))
+    m = jax.lax.bitcast_convert_type(bits - ((k - 1023) << 52), jnp.float64)
+    t, series = (m - 1) / (m + 1), 2 / 19
+    square = t * t
+    for odd in range(17, 0, -2):
+        series = series * square + 2 / odd
+    return (k.astype(jnp.int32) - 1023).astype(float) * np.log(2) + t * series
+
+
+_vector_log.defjvps(lambda tangent, _, x: tangent / x)
+
+
+def log(x: Array) -> Array:
+    """ln x for positive, finite x. XLA's own float64 log is a scalar call on CPUs."""
+    if traced(x) and x.dtype == np.float64:
+        return _vector_log(x)
+    return namespace(x).log(x)
 
 
 def log1pmx(u: Array, one_plus_u: Array) -> Array:
@@ -16,7 +41,7 @@ def log1pmx(u: Array, one_plus_u: Array) -> Array:
     for power in range(order - 1, 1, -1):
         series = series * small + (-1) ** (power + 1) / power
     ratio = xp.where(one_plus_u > tiny, one_plus_u, tiny)
-    return xp.where(near, series * small * small, xp.log(ratio) - u)
+    return xp.where(near, series * small * small, log(ratio) - u)
 
 
 def smooth_step(u: Array) -> Array:
@@ -40,7 +65,7 @@ def soft_bound(t: Array, lower: Array, upper: Array, width: Array) -> tuple[Arra
     capped = xp.minimum(excess, 19.0)  # the cube of the gap must stay a normal number
     gap = width * xp.exp(-capped - capped * capped / 2)
     image = xp.where(below > 0, lower + gap, xp.where(above > 0, upper - gap, t))
-    return image, xp.log(1 + excess) - excess - excess * excess / 2
+    return image, log(1 + excess) - excess - excess * excess / 2
 
 
 def log_sum_exp(values: Array) -> Array:

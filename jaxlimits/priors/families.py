@@ -20,7 +20,7 @@ from jaxlimits.numerics.arrays import (
     static,
     traced,
 )
-from jaxlimits.numerics.special import log1pmx, log_sum_exp
+from jaxlimits.numerics.special import log, log1pmx, log_sum_exp
 from jaxlimits.priors.base import FLOOR, Prior, bounded_line
 
 
@@ -141,7 +141,7 @@ class Gamma(Prior):
     def log_kernel(self, x: Array) -> Array:
         xp = self._namespace(x)
         ratio = xp.maximum(x / self.mean, 1e-300)
-        return self.shape * log1pmx(ratio - 1, ratio) - xp.log(ratio)
+        return self.shape * log1pmx(ratio - 1, ratio) - log(ratio)
 
     def chart(self, z: Array) -> tuple[Array, Array]:
         # The cube root of a gamma variable is nearly normal (Wilson and Hilferty).
@@ -149,7 +149,7 @@ class Gamma(Prior):
         centre = xp.cbrt(self.mean)
         bounds = (_cube_root(xp, self.lower), _cube_root(xp, self.upper))
         y, log_jacobian = bounded_line(z, centre, centre * self.sd / (3 * self.mean), *bounds)
-        return y * y * y, log_jacobian + xp.log(3 * y * y)
+        return y * y * y, log_jacobian + log(3 * y * y)
 
     def _cumulative(self, x: Array) -> Array:
         return special.gammainc(self.shape, jnp.clip(x, 1e-300, 1e100) * self.mean / self.sd**2)
@@ -187,7 +187,7 @@ class LogNormal(Prior):
     def normal_score(self, x: Array) -> Array:
         xp = self._namespace(x)
         loc, scale = self._underlying()
-        return (xp.log(xp.maximum(x, 1e-300)) - loc) / scale
+        return (log(xp.maximum(x, 1e-300)) - loc) / scale
 
     def from_normal_score(self, score: Array) -> Array:
         return self.chart(score)[0]
@@ -240,7 +240,7 @@ class Beta(Prior):
     def log_kernel(self, x: Array) -> Array:
         xp = self._namespace(x)
         share = xp.clip(x / self.scale, 1e-300, 1 - 1e-16)
-        return (self.a - 1) * xp.log(share) + (self.b - 1) * xp.log1p(-share)
+        return (self.a - 1) * log(share) + (self.b - 1) * log(1 - share)
 
     def _logs(self, z: Array) -> tuple[Array, Array, Array]:
         """ln p, ln(1 − p) and ln(scale·d logit/dz), for p = x/scale."""

@@ -153,15 +153,10 @@ class _Batch:
                 likelihood, space=dataclasses.replace(likelihood.space, families=families)
             )
         target = dataclasses.replace(target, likelihood=likelihood)
-        found = measure(
-            target,
-            devices.spread(position),
-            cuts,
-            problem.rule,
-            np.float64(problem.depth),
-            np.True_,
-        )
-        masses = problem.completed(found._replace(means=None), cuts).masses
+        packed = measure(
+            target, devices.spread(position), cuts, problem.rule, np.float64(problem.depth)
+        )[0]
+        masses = problem.completed(np.asarray(packed), cuts).masses
         density = smoothed_density(masses, cuts, BANDWIDTH * cuts / self.plan.slope)
         log_weight = masses.log_mass - (log_proposal if len(position) > 1 or self.joint else 0)
         tail = masses.above if self.sign > 0 else masses.below
@@ -321,7 +316,8 @@ def analyse(
     count = toys.counts.shape[1]
     if truth == 0:
         return ToyLimits(np.full(count, np.inf), np.zeros(count), np.full(count, OK, "U7"))
-    plan = _plan(toys, prior, level, settings)
+    with devices.quiet_blas():
+        plan = _plan(toys, prior, level, settings)
     sent = dataclasses.replace(settings, progress=None) if client else settings
     starts = range(0, count, _BLOCK)
     jobs: Iterator[tuple[Any, ...]] = (
