@@ -30,7 +30,7 @@ def test_transformations_compose(x64):
         [jl.upper_limit(counting(np.array(p))).value for p in near], rel=1e-6
     )
     assert jax.jit(jax.hessian(limit))(at) == pytest.approx(
-        (gradients[:2] - gradients[2:]) / 2e-3, rel=1e-3
+        np.asarray(gradients[:2] - gradients[2:]) / 2e-3, rel=1e-3
     )
 
 
@@ -107,7 +107,7 @@ def test_moving_too_far_is_detected(x64, compilations):
         limit(4.0)
     compilations.clear()
     again = limit.retuned(4.0)
-    assert agrees(again.result, compiled(4.0, again.sample)[0])
+    assert agrees(again.result, float(compiled(4.0, again.sample)[0]))
     assert not compilations
 
 

@@ -4,6 +4,7 @@ The chains move on the model's draft, tilted toward eq. 5.10. Each draw is weigh
 exact posterior over that density, and σ is then integrated out at it.
 """
 
+import functools
 from collections.abc import Iterator
 
 import jax
@@ -16,6 +17,7 @@ from jaxlimits.inference.measure import Measurement
 from jaxlimits.inference.points import Points, weighted_quantile
 from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.settings import Clock
+from jaxlimits.inference.whitening import Whitening
 from jaxlimits.numerics import devices
 from jaxlimits.numerics.arrays import Array
 from jaxlimits.numerics.randomness import new_seed, normals
@@ -56,6 +58,30 @@ class Mixing:
         return np.asarray(self.accepted) < 0.04 * self.count
 
 
+def _count(problem: Problem) -> int:
+    return 2048 if devices.accelerated() and problem.width < 5000 else 128
+
+
+def _first_tuning(whitening: Whitening, levels: int) -> Tuning:
+    untilted, size = Tilt(np.ones(levels), np.ones(levels), np.zeros(levels)), len(whitening.mean)
+    return Tuning(whitening, untilted, np.arange(size + 1) / size, np.int64(5), np.float64(1.5))
+
+
+def _advance_group(problem: Problem, tuning: Tuning, step_size: Array, group: tuple[Array, Array]) -> Block:
+    start, seed = group
+    tuning, noise = tuning._replace(whitening=tuning.whitening.single()), normals(seed, len(start), BLOCK * start.shape[1])
+    moves = advance(problem.draft, tuning, devices.spread(start), step_size, noise)
+    return jax.tree.map(lambda array: np.asarray(array)[1::2], moves)
+
+
+def rehearse(problem: Problem, levels: int) -> None:
+    """Compile the chains' program, by one step of no length."""
+    size, local = problem.dimension + 1, len(problem.model.local_bins)
+    still = Whitening(np.zeros(size), np.zeros((size, size - local)), np.zeros(local))
+    group = np.zeros((size, _count(problem) // _GROUPS)), np.zeros(2, np.uint32)
+    _advance_group(problem, _first_tuning(still, levels)._replace(steps=np.int64(0)), np.float64(0), group)
+
+
 class Chains:
     def __init__(
         self,
@@ -66,13 +92,9 @@ class Chains:
         clock: Clock,
     ) -> None:
         self.problem, self.levels, self.generator, self.clock = problem, levels, generator, clock
-        self.count = 2048 if devices.accelerated() and problem.width < 5000 else 128
-        size = problem.dimension + 1
-        untilted = Tilt(np.ones(len(levels)), np.ones(len(levels)), np.zeros(len(levels)))
-        self.tuning = Tuning(
-            mode.whitening, untilted, np.arange(size + 1) / size, np.int64(5), np.float64(1.5)
-        )
-        self.step_size = np.float64(0.7 / size**0.25)
+        self.count = _count(problem)
+        self.tuning = _first_tuning(mode.whitening, len(levels))
+        self.step_size = np.float64(0.7 / (problem.dimension + 1) ** 0.25)
         self.position = self._scatter(mode)
         self.mixing = Mixing(mode.whitening.mean)
 
@@ -87,16 +109,8 @@ class Chains:
 
     def advance(self) -> Block:
         """Chains move in two groups, since two small programs use two cores better than one."""
-        tuning = self.tuning._replace(whitening=self.tuning.whitening.single())
-        draft, step_size = self.problem.draft, self.step_size
-
-        def run(group: tuple[Array, Array]) -> Block:
-            start, seed = group
-            noise = normals(seed, len(start), BLOCK * start.shape[1])
-            moves = advance(draft, tuning, devices.spread(start), step_size, noise)
-            return jax.tree.map(lambda array: np.asarray(array)[1::2], moves)
-
         groups = [(start, new_seed(self.generator)) for start in np.hsplit(self.position, _GROUPS)]
+        run = functools.partial(_advance_group, self.problem, self.tuning, self.step_size)
         parts = list(devices.pipeline(run, groups))
         joined = jax.tree.map(lambda *a: np.concatenate(a, axis=-1), *(p[:2] for p in parts))
         block = Block(*joined, np.mean([part.step_size for part in parts], axis=0))

@@ -5,6 +5,7 @@ import numpy as np
 from jaxlimits.errors import ConvergenceError, JaxlimitsError
 from jaxlimits.inference import quadrature
 from jaxlimits.inference.laplace import Mode, find_mode
+from jaxlimits.inference.prefetch import prefetch
 from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.sampling import MonteCarlo, Run
 from jaxlimits.inference.settings import Clock, Settings
@@ -37,6 +38,7 @@ def run(problem: Problem, levels: Array, settings: Settings) -> Run:
             preface = f"{error}; "
     if method != "joint":
         problem = problem.for_sampling(levels, settings.precision)
+    prefetch(problem, len(levels), method != "hmc" and problem.dimension <= 100)
     with devices.quiet_blas():
         outcome = MonteCarlo(*located(problem), levels, settings, clock).run()
     outcome.reason = preface + outcome.reason

@@ -101,10 +101,12 @@ def advance(
         gain = end.log_density - state.log_density + total(asymmetry - kinetic)
         accept = (threshold < gain) | (index == 0)
         state = jax.tree.map(lambda new, old: jnp.where(accept, new, old), end, state)
+        # Shorter steps cannot save a trajectory that ends beyond a wall.
+        tried = jnp.maximum(jnp.isfinite(end.log_density).mean(dtype=float), 0.7)
         change = jnp.where(
-            jumping | fine, 0, tuning.gain * (accept.mean(dtype=float) - _ACCEPTANCE)
+            jumping | fine, 0, tuning.gain * (accept.mean(dtype=float) / tried - _ACCEPTANCE)
         )
-        step_size = jnp.minimum(step_size * jnp.exp(change), 1.2)
+        step_size = jnp.clip(step_size * jnp.exp(change), 1e-6, 1.2)
         return (state, step_size), Block(state, accept, step_size)
 
     blank = State(start, jnp.zeros(chains), jnp.zeros(start.shape, jnp.float32), jnp.zeros(chains))

@@ -136,7 +136,7 @@ def limit(target: Target, sample: Sample, rule: Rule) -> tuple[Array, Array, Arr
     """The limit, its error, and whether the points still suit this target."""
     sign = jnp.where(sample.level < 0.5, -1.0, 1.0)
     wanted = jnp.minimum(sample.level, 1 - sample.level)
-    fixed = frozen(target)
+    fixed, sample = frozen((target, sample))
 
     def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
         cut, low, high, *_, iteration = state
@@ -173,32 +173,26 @@ def limit(target: Target, sample: Sample, rule: Rule) -> tuple[Array, Array, Arr
         & (effective >= sample.least_effective)
     )
 
-    @jax.custom_jvp
-    def root(target: Target, sample: Sample, cut: Array) -> Array:
-        return cut
+    # The slope is that of the same sum, so the noise of narrow conditionals cancels in the ratio.
+    root = jax.lax.custom_root(
+        functools.partial(_miss, target, sample, rule),
+        cut,
+        lambda _, found: found,
+        lambda line, y: y / line(1.0),
+    )
+    return root, error, trusted
 
-    @root.defjvp
-    def derivative(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-        target, sample, _ = primals
-        cut = root(*primals)
 
-        def miss(target: Target) -> tuple[Array, Array]:
-            weight, residual, density = terms(target, sample, rule, cut)
-            return (weight * residual).sum(), (weight * density).sum()
-
-        _, change, slope = jax.jvp(miss, (target,), (tangents[0],), has_aux=True)
-        return cut, -change / slope
-
-    return root(target, sample, cut), error, trusted
+def _miss(target: Target, sample: Sample, rule: Rule, cut: Array, stretch: Array = None) -> Array:
+    weight, residual, _ = terms(target, sample, rule, cut, stretch)
+    return (weight * residual).sum()
 
 
 @functools.partial(jax.jit, static_argnames="rule")
 def width_derivatives(target: Target, sample: Sample, rule: Rule, centres: Array) -> Array:
     """∂limit/∂ln(width) for every parameter, when its effect is scaled about its centre."""
-
-    def miss(factors: Array) -> tuple[Array, Array]:
-        weight, residual, density = terms(target, sample, rule, sample.limit, (centres, factors))
-        return (weight * residual).sum(), (weight * density).sum()
-
-    change, slope = jax.grad(miss, has_aux=True)(jnp.ones_like(centres))
+    gradient = jax.grad(
+        lambda cut, factors: _miss(target, sample, rule, cut, (centres, factors)), (0, 1)
+    )
+    slope, change = gradient(sample.limit, jnp.ones_like(centres))
     return -change / slope

@@ -30,12 +30,13 @@ class Sampler:
         self.history: list[list[float]] = []
 
     def training(self, points: Points, found: Measurement) -> Training:
-        levels = self.levels[:, None]
+        levels, weight = self.levels[:, None], points.weights(found)
+        residual = found.masses.below - (found.masses.below @ weight)[:, None]
         return Training(
             points.position[0 if self.joint else 1 :],
-            points.weights(found),
+            weight,
             found.masses.log_mass,
-            (found.masses.below - levels) / np.sqrt(levels * (1 - levels)),
+            residual / np.sqrt(levels * (1 - levels)),
             np.arange(len(found.sigma)) % 4,
         )
 
@@ -125,7 +126,7 @@ class Sampler:
         # A region too rare to have been drawn yet can cost at most its own mass.
         ratio = np.minimum(np.exp(np.minimum(log_ratio, 300)), audit.weight * tally.count)
         variance = audit.residual**2 @ (audit.weight * ratio) * tally.wanted * (1 - tally.wanted)
-        excess = float((variance / (tally.term_variance + 1e-14)).max())
+        excess = float((variance / (tally.term_variance + 1e-6 * tally.wanted**2)).max())
         if excess > _MAX_UNSEEN_VARIANCE:
             return f"the chains find {excess:.2g} times the variance that the weights show"
         return None

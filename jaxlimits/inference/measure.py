@@ -53,10 +53,12 @@ def _nodes(start: Array, stop: Array, rule: Rule, root: Array) -> tuple[Array, A
     """σ and ln dσ for each panel [panel, node, point]."""
     unit, weight = (gauss_legendre if rule.gauss else tanh_sinh)(rule.order)
     if rule.variable != "linear":
-        start, stop = (jnp.log(jnp.maximum(end, 1e-300)) for end in (start, stop))
+        positive = start > 0, stop > 0
+        start, stop = (jnp.log(jnp.where(end > 0, end, 1)) for end in (start, stop))
     if rule.variable == "root":
-        start, stop = (jnp.where(end > -690, jnp.exp(end / root), 0) for end in (start, stop))
-    width = jnp.maximum(stop - start, 1e-300)[:, None]
+        start, stop = (jnp.where(p, jnp.exp(end / root), 0) for p, end in zip(positive, (start, stop), strict=True))
+    # An empty panel is given no mass later. A width of zero here would spoil second derivatives.
+    width = jnp.where(stop > start, stop - start, 1e-30)[:, None]
     variable = start[:, None] + width * unit[:, None]
     log_weight = jnp.log(width) + np.log(weight)[:, None]
     if rule.variable == "linear":
@@ -64,7 +66,7 @@ def _nodes(start: Array, stop: Array, rule: Rule, root: Array) -> tuple[Array, A
     if rule.variable == "log":
         return jnp.exp(variable), log_weight + variable
     # Below the smallest float the integrand is constant in this variable, by the choice of root.
-    log_sigma = jnp.maximum(root * jnp.log(jnp.maximum(variable, 1e-300)), -600.0)
+    log_sigma = jnp.maximum(root * jnp.log(jnp.maximum(variable, 1e-100)), -300.0)
     return jnp.exp(log_sigma), log_weight + jnp.log(root) + log_sigma * (1 - 1 / root)
 
 
@@ -78,7 +80,7 @@ def split(window: Window, cuts: Array, rule: Rule, root: Array) -> Masses:
     sigma, log_weight = _nodes(start, stop, rule, root)
     possible = (cuts >= window.support[0]) & (cuts <= window.support[1])
     at_cuts = jnp.concatenate([middle[None], middle[None], jnp.where(possible, cuts, middle)])
-    sigma = jnp.maximum(jnp.concatenate([sigma, at_cuts[:, None]], axis=1), 1e-300)
+    sigma = jnp.maximum(jnp.concatenate([sigma, at_cuts[:, None]], axis=1), 1e-140)
     values = window.relative(sigma.reshape(-1, sigma.shape[-1])).reshape(sigma.shape)
     terms = jnp.exp(values[:, :-1] + log_weight)
     panels = jnp.where(stop > start, jnp.einsum("pnx,n->px", terms, np.ones(rule.order)), 0)

@@ -157,8 +157,7 @@ class Posterior:
             problem = problem.for_sampling(self.levels, self.settings.precision)
             if problem.rule is None:
                 raise ConvergenceError("these points hold no draws of σ")
-        target = self.problem.target
-        problem = problem.changed(scale=float(target.scale), follows=bool(target.follows))
+        problem = problem.changed(**self.problem.chart)
         if self.problem.rule is None and np.any(
             problem.weighting.included != self.problem.weighting.included
         ):

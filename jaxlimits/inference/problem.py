@@ -4,8 +4,8 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
-import jax
 import numpy as np
 
 from jaxlimits.errors import ConvergenceError
@@ -43,7 +43,8 @@ class Problem:
         self.rule: Rule | None = None
         self.depth = 36.0
         scale, follows, typical = self._first_scale()
-        numbers = np.float64(scale), np.bool_(follows), np.float64(typical)
+        ceiling = weighting.cutoff if weighting.correlated == follows else np.inf
+        numbers = np.float64(scale), np.bool_(follows), np.float64(ceiling), np.float64(typical)
         self.target = devices.resident(Target(self.model.likelihood, self.weighting, *numbers))
 
     def _first_scale(self) -> tuple[float, bool, float]:
@@ -54,7 +55,8 @@ class Problem:
             return max(float(prior.quantile(0.7)), 1e-3 * prior.moments()[1]), False, sigma
         if isinstance(self.model, CustomModel) and self.model.eta is not None:
             return min(sigma, weighting.cutoff / 2), True, sigma
-        if not (self.concave and acceptance > 0):
+        close_cutoff = not weighting.correlated and weighting.cutoff < 10 * sigma
+        if close_cutoff or not (self.concave and acceptance > 0):
             return min(sigma, weighting.cutoff / 2), False, sigma
         cutoff = weighting.cutoff * (1 if weighting.correlated else acceptance)
         return min(sigma * acceptance, cutoff / 2), True, sigma
@@ -94,6 +96,14 @@ class Problem:
         problem = self.changed(rules.EXACT if self.concave else rules.GENERAL)
         problem.depth = 36.0
         return problem
+
+    @property
+    def chart(self) -> dict[str, Any]:
+        """The numbers that define u, for `changed`."""
+        return {
+            name: np.asarray(getattr(self.target, name))
+            for name in ("scale", "follows", "ceiling", "typical")
+        }
 
     @functools.cached_property
     def draft(self) -> Target:
@@ -169,7 +179,7 @@ class Problem:
 
     def means_at(self, position: Array, sigma: Array) -> Array:
         """The bin means at the nuisances of some positions, and at the given σ for each."""
-        fixed = self.changed(scale=float(sigma.min()), follows=False)
+        fixed = self.changed(scale=float(sigma.min()), follows=False, ceiling=np.inf)
         u = 3 * (np.cbrt(sigma / sigma.min()) - 1)
         return fixed.probe(np.vstack([u, position[1:]])).means
 

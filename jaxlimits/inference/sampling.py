@@ -27,7 +27,7 @@ _ROUNDS = 2  # of tuning, after the first
 _TRIAL = 8192
 _LEAST_DRAWS = 4096
 _KEPT_POINTS, _KEPT_NUMBERS = 2**16, 2**23
-_HOPELESS = 0.003  # a predicted effective share of the sample
+_HOPELESS = 0.01  # a predicted effective share of the sample
 
 
 @dataclass
@@ -191,7 +191,7 @@ class MonteCarlo:
             return f"it is limited to {DENSE_DIMENSION} nuisances"
         training, audit = sampler.training(*self.warm), sampler.training(*self.pilot.measured())
         sampler.start(training, np.asarray(self.chains.tuning.whitening.dense))
-        if not forced and (share := sampler.efficiency_on(audit)) < _HOPELESS * 1e-3:
+        if (share := sampler.efficiency_on(audit)) < _HOPELESS:
             return f"no Student-t fits the posterior (predicted efficiency {share:.1g})"
         sampler.tune(training)
         trial = self._stream()
@@ -241,7 +241,9 @@ class MonteCarlo:
         planned = max(trial.needed(precision), self.trial_size)
 
         def complaint() -> str | None:
-            strict = stream.tally.count < min(2 * planned, 16 * _TRIAL) or not self._fits_well(stream)
+            strict = stream.tally.count < min(2 * planned, 16 * _TRIAL) or not self._fits_well(
+                stream
+            )
             return sampler.complaint(stream.tally, audit, strict) or self._disagreement(stream)
 
         if failure := stream.finish(name, planned, complaint, 32 if forced else 4):

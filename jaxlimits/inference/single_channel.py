@@ -35,7 +35,9 @@ _EFFICIENCY_EDGES = np.array(
 )
 
 
-def _event_edges(counts: Array, background: Array, gamma: Array, fine: bool) -> tuple[Array, Array, Array]:
+def _event_edges(
+    counts: Array, background: Array, gamma: Array, fine: bool
+) -> tuple[Array, Array, Array]:
     """Sorted panel edges in ln μ_S, a μ_S near the peak, and the width there."""
     deficit = np.maximum(background - counts, 0) / np.maximum(background, 1e-300)
     width = np.maximum(1 / (deficit + 1 / np.sqrt(counts + 1)), 1)

@@ -34,7 +34,7 @@ def _masses(problem: Problem, mode: Mode, direction: int) -> list[float]:
     previous, masses = position, list[float]()
     for step in range(_STEPS_PER_DECADE * _DECADES + 1):
         sigma = mode.sigma * 10 ** (direction * step / _STEPS_PER_DECADE)
-        held = problem.changed(scale=sigma, follows=False)
+        held = problem.changed(scale=sigma, follows=False, ceiling=np.inf)
         trials = position[:, None] + (position - previous)[:, None] * np.linspace(0, 1.5, 31)
         values = held.probe(trials).log_joint
         if not np.isfinite(values.max()):

@@ -99,6 +99,7 @@ class Target:
     weighting: Weighting
     scale: Array  # μ_S at u = 0; σ there, if `follows` is false
     follows: Array
+    ceiling: Array  # of the same quantity, so that a cutoff is not a wall in u
     typical: Array  # the σ at which ∂μ_S/∂σ is taken
 
     def conditional(self, z: Array, stretch: tuple[Array, Array] | None = None) -> Conditional:
@@ -115,7 +116,7 @@ class Target:
         """σ(u) and ln dσ/du."""
         slope = conditional.likelihood.events(self.typical, self.weighting.included)[1]
         unit = self.scale / jnp.where(self.follows & (slope != 0), jnp.abs(slope), 1.0)
-        root, log_jacobian = soft_bound(1 + u / 3, 0.0, jnp.inf, 1 / 3)
+        root, log_jacobian = soft_bound(1 + u / 3, 0.0, jnp.cbrt(self.ceiling / self.scale), 1 / 3)
         return unit * root**3, log_jacobian + jnp.log(unit * root * root)
 
     def log_joint(self, position: Array) -> tuple[Array, Array]:

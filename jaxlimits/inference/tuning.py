@@ -110,6 +110,12 @@ def tuned(
     return Proposal.of(location, factor, dof), np.exp(losses - losses[0])
 
 
+def rehearse(size: int) -> None:
+    """Compile the descent for this dimension."""
+    shapes = (2, size, 2 * _POINTS), 2 * _POINTS, 2, 2
+    _descend(*(np.ones(shape, np.float32) for shape in shapes))
+
+
 def _log_gamma(x: Array) -> Array:
     """Stirling's series, which compiles far faster than lgamma and its derivative."""
     return (x - 0.5) * jnp.log(x) - x + 1 / (12 * x)

@@ -34,7 +34,7 @@ class Whitening:
         shared = matmul(self.dense.T, gradient.astype(self.dense.dtype))
         if not len(self.diagonal):
             return shared
-        local = self.diagonal[:, None] * gradient[self.shared :]
+        local = self.diagonal[:, None] * gradient[self.shared :].astype(shared.dtype)
         return namespace(local).concatenate([shared, local])
 
     def single(self) -> "Whitening":

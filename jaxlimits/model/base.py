@@ -128,7 +128,7 @@ class BaseModel:
         if traced(*jax.tree.leaves(arguments)):
             require_double()
             return _log_density(*arguments)[0]
-        with jax.enable_x64(True), jax.ensure_compile_time_eval():
+        with jax.enable_x64(True), jax.core.eval_context():
             return float(np.asarray(_log_density(*arguments))[0])
 
     def vector(self, values: Mapping[str, Any]) -> Array:

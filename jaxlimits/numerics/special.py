@@ -34,7 +34,7 @@ def log1pmx(u: Array, one_plus_u: Array) -> Array:
     """ln(1 + u) − u. The caller gives 1 + u too, so that neither end loses digits."""
     xp = namespace(u, one_plus_u)
     single = u.dtype == np.float32
-    radius, order, tiny = (0.06, 6, 1e-30) if single else (0.01, 9, 1e-300)
+    radius, order, tiny = (0.06, 6, 1e-30) if single else (0.01, 9, 1e-150)
     near = xp.abs(u) < radius
     small = xp.where(near, u, 0)
     series = (-1) ** (order + 1) / order

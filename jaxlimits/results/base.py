@@ -16,6 +16,7 @@ import numpy as np
 from jaxlimits.errors import JaxlimitsError
 from jaxlimits.numerics import devices
 from jaxlimits.results import atomic
+from jaxlimits.version import VERSION
 from jaxlimits.results.display import Table, as_csv, escaped, printable
 
 FORMAT = 1
@@ -121,9 +122,7 @@ def from_dict(stored: Any, where: str) -> Result:
 def _versions() -> dict[str, str]:
     import jax
 
-    import jaxlimits
-
-    versions = {"jaxlimits": jaxlimits.__version__, "jax": jax.__version__, "numpy": np.__version__}
+    versions = {"jaxlimits": VERSION, "jax": jax.__version__, "numpy": np.__version__}
     return versions | {
         "optax": importlib.metadata.version("optax"),
         "python": platform.python_version(),

@@ -95,7 +95,7 @@ class DifferentiableLimit:
         if traced(*jax.tree.leaves((params, sample))):
             require_double()
             return self._solve(_doubled(params), sample)
-        with jax.enable_x64(True), jax.ensure_compile_time_eval():
+        with jax.enable_x64(True), jax.core.eval_context():
             return Status(*(np.asarray(a)[()] for a in self._solve(_doubled(params), sample)))
 
     def __call__(self, params: Any, sample: Sample | None = None) -> Array:

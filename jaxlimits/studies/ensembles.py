@@ -10,17 +10,17 @@ import numpy as np
 
 from jaxlimits.errors import JaxlimitsError, unknown_name
 from jaxlimits.inference import engine, evidence
-from jaxlimits.inference.problem import Problem, rough_sigma
+from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.settings import Settings, check_count
 from jaxlimits.model import draws
+from jaxlimits.model.channels import Channel, Sample
 from jaxlimits.model.model import Model
-from jaxlimits.model.modifiers import parameters_of
 from jaxlimits.model.parameters import Parameter
-from jaxlimits.model.sharing import digest
+from jaxlimits.model.sharing import fingerprint
 from jaxlimits.numerics.arrays import Array
 from jaxlimits.priors.base import Prior
-from jaxlimits.priors.families import Beta, Gamma, LogNormal, TruncatedNormal
-from jaxlimits.priors.signal import SignalPrior, Uncorrelated
+from jaxlimits.priors.families import Beta, Free, Gamma, LogNormal, TruncatedNormal
+from jaxlimits.priors.signal import FLAT, SignalPrior
 
 ENSEMBLES = ("prior", "fixed", "posterior", "auxiliary", "predictive")
 MAX_TOYS = 10**7
@@ -123,52 +123,26 @@ class Ensemble:
         return x
 
     def _background_only(self, count: int, generator: np.random.Generator) -> dict[str, Array]:
-        seen = self._seen_by_background()
-        unmeasured = [p.name for p in self.model.sampled if p.free and p.name not in seen]
-        note = f"no unblinded background measures {', '.join(unmeasured)}, so it keeps its starting value"
+        model = _without_signal(self.model, self.blind)
+        unmeasured = [
+            p.name for p in self.model.sampled if p.free and p.name not in model.parameters
+        ]
+        note = (
+            f"no unblinded background measures {', '.join(unmeasured)}: the starting value is used"
+        )
         if unmeasured and note not in self.notes:
             self.notes.append(note)
-        if not seen:
-            return {}
-        key = self._fingerprint(seen)
+        key = fingerprint(model)
         if key not in self.memory:
-            model = self.model.freeze(*unmeasured)
-            if self.blind:
-                model = model.scaled(1e-100, channels=self.blind)
-            problem = Problem(model, Uncorrelated(cutoff=1e-9 * rough_sigma(self.model)[0]))
-            settings = Settings(seed=self.settings.seed, budget=self.settings.budget, samples=2**14)
-            if len(model.sampled) <= 2:
-                settings = dataclasses.replace(settings, samples=None)
+            samples = 2**14 if len(model.sampled) > 2 else None
+            settings = Settings(
+                seed=self.settings.seed, budget=self.settings.budget, samples=samples
+            )
             self.memory.clear()
-            self.memory[key] = engine.run(problem, np.array([0.5]), settings).points
+            self.memory[key] = engine.run(Problem(model, FLAT), np.array([0.5]), settings).points
         points = self.memory[key]
-        x, rows = (
-            points.problem.values(points.resampled(count, generator)),
-            points.problem.model.rows,
-        )
-        return {name: x[rows[name]] for name in seen}
-
-    def _backgrounds(self) -> list[tuple[Any, Any]]:
-        poi = self.model.poi.name
-        return [
-            (c, s)
-            for c, s in self.model.samples()
-            if c.name not in self.blind and not s.scales_with(poi)
-        ]
-
-    def _seen_by_background(self) -> set[str]:
-        """The floating nuisances that unblinded data can inform, and all correlated ones."""
-        used = {
-            p.name for _, s in self._backgrounds() for m in s.modifiers for p in parameters_of(m)
-        }
-        used |= {p.name for c, _ in self._backgrounds() for p in c.pooled if p}
-        used |= {p.name for correlation in self.model.correlations for p in correlation.parameters}
-        return used & {p.name for p in self.model.sampled}
-
-    def _fingerprint(self, seen: set[str]) -> str:
-        """A digest of everything that the background-only posterior depends on."""
-        backgrounds = [(c.name, c.observed, c.pooled, s) for c, s in self._backgrounds()]
-        return digest([backgrounds, sorted(seen), self.model.correlations])
+        x = points.problem.values(points.resampled(count, generator))
+        return {p.name: x[points.problem.model.rows[p.name]] for p in model.sampled}
 
     def _remeasured(self, count: int, generator: np.random.Generator) -> dict[str, Prior]:
         scores: dict[str, Array] = {}
@@ -183,6 +157,21 @@ class Ensemble:
             ):
                 priors[parameter.name] = jax.tree.map(lambda leaf: leaf + np.zeros(count), prior)
         return priors
+
+
+def _without_signal(model: Model, blind: Sequence[str]) -> Model:
+    """The unblinded backgrounds alone. A channel apart gives the engine a σ to integrate."""
+    poi, placeholder = model.poi.name, Parameter("(no signal)", Free())
+    off = dataclasses.replace(model.poi, start=0.0, fixed=True)
+    channels = [Channel(placeholder.name, 0, [Sample(placeholder.name, 1.0, [placeholder])])]
+    for channel in model.channels:
+        samples = [sample for sample in channel.samples if not sample.scales_with(poi)]
+        if samples and channel.name not in blind:
+            # Events where no background can be say nothing about it.
+            observed = channel.observed * (sum(np.abs(sample.yields) for sample in samples) > 0)
+            alone = dataclasses.replace(channel, observed=observed, samples=samples)
+            channels.append(alone.substituted(lambda p: off if p.name == poi else p))
+    return Model(channels, correlations=model.correlations, poi=placeholder.name)
 
 
 def _remeasured(

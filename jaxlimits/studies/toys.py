@@ -63,7 +63,7 @@ def _stabilised(counts: Array, means: Array) -> Array:
 def _plan(toys: Toys, prior: SignalPrior, level: float, settings: Settings) -> _Plan:
     levels = np.array([level])
     problem, mode = engine.located(Problem(toys.reference, prior).for_sampling(levels, 0.005))
-    chart = {"scale": float(problem.target.scale), "follows": bool(problem.target.follows)}
+    chart = problem.chart
     if problem.dimension > DENSE_DIMENSION or len(problem.model.sampled) != len(
         toys.reference.sampled
     ):
@@ -83,8 +83,7 @@ def _plan(toys: Toys, prior: SignalPrior, level: float, settings: Settings) -> _
     proposal = None
     if problem.dimension or problem.rule is None:
         trial = pilot.tuned_trial(forced=True)
-        assert not isinstance(trial, str)
-        if trial.tally.effective_size < 0.02 * trial.tally.count:
+        if isinstance(trial, str) or trial.tally.effective_size < 0.02 * trial.tally.count:
             return _Plan(None, chart, None, None, mode.sigma, 1.0)
         proposal = pilot.sampler.proposal
     else:

@@ -1,0 +1,37 @@
+"""Compiling a run's later programs on another thread, while its first one compiles."""
+
+import contextlib
+import threading
+from collections import deque
+
+import jax
+import numpy as np
+
+from jaxlimits.inference import chains, tuning
+from jaxlimits.inference.problem import Problem
+from jaxlimits.inference.proposal import Proposal, draw
+from jaxlimits.numerics.arrays import double_precision
+
+_started: deque[object] = deque(maxlen=256)
+
+
+def prefetch(problem: Problem, levels: int, with_proposal: bool) -> None:
+    """Call each program once on placeholders. A real call then finds it, or waits for it."""
+    leaves, structure = jax.tree.flatten(problem.draft)
+    key = (structure, [leaf.shape for leaf in leaves], levels, problem.rule)
+    if key in _started:
+        return
+    _started.append(key)
+
+    @double_precision
+    def compile_all() -> None:
+        # Any error here recurs in the real call, which is the place to report it.
+        with contextlib.suppress(Exception):
+            chains.rehearse(problem, levels)
+            if with_proposal:
+                size = problem.dimension + (problem.rule is None)
+                tuning.rehearse(size)
+                unit = Proposal.of(np.zeros((2, size)), np.stack([np.eye(size)] * 2), np.full(2, 9.0))
+                draw(jax.device_put(unit), np.zeros(2, np.uint32), problem.batch, problem.rule is None)
+
+    threading.Thread(target=compile_all).start()
