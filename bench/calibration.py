@@ -47,6 +47,9 @@ def calibrate(names, methods, seeds):
         ]
         exact = truth(name, min(errors))
         for method, found in results.items():
+            if found and len(set(found)) == 1 < len(found):
+                row(name, len(model.sampled), method, "quadrature", "–", "–", "–")
+                continue
             pulls = np.array([(value - exact) / error for value, error in found])
             numbers = (
                 (f"{pulls.mean():+.2f}", f"{pulls.std(ddof=1):.2f}", f"{np.abs(pulls).max():.1f}")

@@ -34,7 +34,8 @@ def machine():
 def gaps(names):
     multiplications, logarithms, bandwidth = machine()
     print(
-        f"\nCeilings: {multiplications / 1e9:.0f} G multiply-adds/s, {logarithms / 1e9:.1f} G logarithms/s, {bandwidth / 1e9:.0f} GB/s"
+        f"\nCeilings: {multiplications / 1e9:.0f} G multiply-adds/s, "
+        f"{logarithms / 1e9:.1f} G logarithms/s, {bandwidth / 1e9:.0f} GB/s"
     )
     header(
         "model",

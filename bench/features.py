@@ -98,7 +98,10 @@ def from_the_command_line():
 def large_jobs():
     header("whole process", "time [s]", "peak [GB]")
     for samples in (2_000_000, 20_000_000):
-        code = f"import jaxlimits as jl; jl.upper_limit(jl.examples.higgs_combination(), samples={samples})"
+        code = (
+            "import jaxlimits as jl; jl.upper_limit(jl.examples.higgs_combination(), "
+            f"samples={samples})"
+        )
         row(f"{samples:,} samples of the example", *process("-c", code))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "combination.json"

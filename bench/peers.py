@@ -69,8 +69,8 @@ def _pyhf_density(name):
 def nuts(name, seconds, warm_up=300, seed=0):
     """NumPyro's NUTS under the flat prior; returns a `Chain` for it and for the correlated one.
 
-    It gets every help short of our sampler: bounded coordinates, starts inside the posterior, and a dense
-    mass matrix from the posterior's covariance. Its warm-up is not counted.
+    It gets every help short of our sampler: bounded coordinates, starts inside the posterior, and
+    a dense mass matrix from the posterior's covariance. Its warm-up is not counted.
     """
     from numpyro.distributions import biject_to, constraints
     from numpyro.infer.hmc import hmc

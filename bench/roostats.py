@@ -1,7 +1,7 @@
 """RooStats' MCMCCalculator on a counting card. It runs in any Python that has ROOT.
 
-Standard input is JSON with each bin's count and mean, and the gmN counts; the output is the limit, its error
-and the seconds spent.
+Standard input is JSON with each bin's count and mean, and the gmN counts; the output is the
+limit, its error and the seconds spent.
 """
 
 import json

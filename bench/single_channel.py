@@ -6,7 +6,10 @@ from scipy import integrate, optimize, special, stats
 import jaxlimits as jl
 from bench.timing import header, process, row, timed, warm
 
-_GRID = "jl.coverage.binomial_auxiliary(np.linspace(0.01, 10, 1000)[:, None], np.linspace(0.02, 0.3, 1000), k=225, luminosity=100, background_rate=0.02, level=0.9)"
+_GRID = (
+    "jl.coverage.binomial_auxiliary(np.linspace(0.01, 10, 1000)[:, None], np.linspace(0.02, "
+    "0.3, 1000), k=225, luminosity=100, background_rate=0.02, level=0.9)"
+)
 
 
 def _survival(sigma, n, b, density, low, high):
@@ -18,9 +21,8 @@ def _survival(sigma, n, b, density, low, high):
 
 def _scipy_table():
     def normal(sd):
-        return lambda e, norm=sd * np.sqrt(2 * np.pi) * special.ndtr(1 / sd): (
-            np.exp(-0.5 * ((e - 1) / sd) ** 2) / norm
-        )
+        norm = sd * np.sqrt(2 * np.pi) * special.ndtr(1 / sd)
+        return lambda e: np.exp(-0.5 * ((e - 1) / sd) ** 2) / norm
 
     def gamma(sd):
         return lambda e, u=sd**-2: (
@@ -108,5 +110,6 @@ def tables_and_grid():
         float(np.abs(values[chosen, chosen] - points).max()),
     )
     print(
-        f"\nPeak memory of the grid: {process('-c', f'import numpy as np, jaxlimits as jl; {_GRID}')[1]:.2f} GB"
+        "\nPeak memory of the grid: "
+        f"{process('-c', f'import numpy as np, jaxlimits as jl; {_GRID}')[1]:.2f} GB"
     )

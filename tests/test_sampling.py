@@ -95,10 +95,9 @@ def test_proposal_draws_have_the_stated_density(x64):
     assert np.exp(log_density) == pytest.approx(
         sum(part.pdf(position.T) for part in parts) / 2, rel=1e-6
     )
-    radii = (np.linalg.solve(factor[0], position[:, :20_000] - location[0][:, None]) ** 2).sum(
-        axis=0
-    )
-    assert stats.kstest(radii / 3, stats.f(3, 4).cdf).pvalue > 1e-5
+    oracle = np.concatenate([part.rvs(20_000, generator) for part in parts])
+    for direction in generator.normal(size=(3, 3)):
+        assert stats.ks_2samp(direction @ np.asarray(position), oracle @ direction).pvalue > 1e-5
 
 
 def test_pareto_fit():

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import signal
@@ -10,6 +11,7 @@ import pytest
 from conftest import SEED, agrees
 
 import jaxlimits as jl
+from jaxlimits.model.sharing import aligned
 
 DATA = jl.examples.DATA
 
@@ -135,3 +137,31 @@ def test_several_devices_give_the_same_answer(card):
     assert grid == pytest.approx(
         jl.coverage.binomial_auxiliary([1, 2], 0.1, k=50, luminosity=30), abs=1e-12
     )
+
+
+def test_points_of_different_structure_share_their_programs(card, compilations):
+    def variant(*extra):
+        muon = card.channels[1]
+        signal = dataclasses.replace(
+            muon.samples[0], modifiers=(*muon.samples[0].modifiers, *extra)
+        )
+        return jl.Model(
+            [card.channels[0], dataclasses.replace(muon, samples=[signal, *muon.samples[1:]])],
+            poi="r",
+        )
+
+    models = [
+        variant(),
+        variant(jl.NormSys(jl.Parameter("a"), 3.0, 0.1)),
+        variant(jl.Shape(jl.Parameter("b"), 3.3, 3.0)),
+    ]
+    padded = aligned(models)
+    for model, same in zip(models, padded, strict=True):
+        point = dict.fromkeys(model.parameters, 0.7)
+        assert same.log_density(point) - same.log_density({}) == pytest.approx(
+            model.log_density(point) - model.log_density({})
+        )
+    jl.upper_limit(padded[0], method="hmc")
+    compilations.clear()
+    assert len({jl.upper_limit(model, method="hmc").value for model in padded[1:]}) == 2
+    assert not compilations

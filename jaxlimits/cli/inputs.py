@@ -37,7 +37,7 @@ def number(text: str, option: str) -> float:
 def numbers(texts: Iterable[str], option: str) -> list[float]:
     """Numbers, lists with commas, and ranges FIRST:LAST:STEP."""
     values: list[float] = []
-    for text in (part for text in texts for part in text.split(",")):
+    for text in filter(None, ",".join(texts).split(",")):
         if ":" not in text:
             values.append(number(text, option))
             continue
@@ -123,7 +123,8 @@ def _from_files(paths: list[str], options: Options, mass: float | None) -> Any:
     for key in ("patch", "point"):
         if len(options[key]) not in (0, len(workspaces)):
             raise JaxlimitsError(
-                f"give one --{key} for each of the {len(workspaces)} workspaces, in order; - stands for none"
+                f"give one --{key} for each of the {len(workspaces)} workspaces, in "
+                "order; - stands for none"
             )
         chosen[key] = {
             i: value for i, value in zip(workspaces, options[key], strict=False) if value != "-"
@@ -219,7 +220,8 @@ def scan_models(options: Options) -> dict[Any, Any]:
 
 def cross_sections(path: str, names: Iterable[Any]) -> dict[Any, float]:
     """A CSV table of a point's name or mass and its cross section, with an optional header."""
-    source, table = files.read(path), {}
+    source = files.read(path)
+    table: dict[Any, float] = {}
     rows = csv.reader(io.StringIO(source.text, newline=None), skipinitialspace=True)
     try:
         for row in rows:
@@ -229,7 +231,8 @@ def cross_sections(path: str, names: Iterable[Any]) -> dict[Any, float]:
             place = f"{path}, line {rows.line_num}"
             if len(cells) != 2 or ";" in "".join(cells):
                 raise JaxlimitsError(
-                    f"{place}: expected POINT,CROSS_SECTION, with a comma between and a decimal point"
+                    f"{place}: expected POINT,CROSS_SECTION, with a comma between and a "
+                    "decimal point"
                 )
             key, value = map(patches.number_or_text, cells)
             if not table and isinstance(value, str) and not re.match(r"[-+.\d]", value):

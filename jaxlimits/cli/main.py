@@ -192,7 +192,8 @@ def scan(**options: Any) -> None:
             jl.export_hepdata(result, options["hepdata"])
         if failed := [point for point in result.points if point.failure]:
             raise JaxlimitsError(
-                f"{len(failed)} of {result.planned} points failed; {failed[0].name}: {failed[0].failure}"
+                f"{len(failed)} of {result.planned} points failed; {failed[0].name}: "
+                f"{failed[0].failure}"
             )
 
 

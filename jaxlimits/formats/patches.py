@@ -40,7 +40,7 @@ class Patch:
                         raise step.error(f"the patch copies over {_MAX_COPIED_BYTES >> 20} MiB")
                 patched = jsonpatch.apply_patch(patched, json.loads(json.dumps([operation])), True)
             except (jsonpatch.JsonPatchException, jsonpointer.JsonPointerException) as error:
-                cause = f"{str(error):.120}"
+                cause = f"{error!s:.120}"
                 raise step.error(f"cannot {operation['op']} {operation['path']}: {cause}") from None
             except (TypeError, KeyError, AttributeError):
                 raise step.error(f"not a valid operation on {operation['path']}") from None

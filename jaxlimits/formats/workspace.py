@@ -244,7 +244,7 @@ def _prior(
     fixed: bool,
 ) -> Prior:
     if kind in ("normfactor", "shapefactor"):
-        return Free(*bounds, typical=start)
+        return Free(bounds[0], bounds[1], start)
     if kind == "shapesys":
         return Gamma.from_count(centre, rate, lower=max(bounds[0], 0.0), upper=bounds[1])
     return TruncatedNormal(centre, 1.0 if fixed and width == 0 else width, *bounds)

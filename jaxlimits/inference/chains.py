@@ -67,9 +67,14 @@ def _first_tuning(whitening: Whitening, levels: int) -> Tuning:
     return Tuning(whitening, untilted, np.arange(size + 1) / size, np.int64(5), np.float64(1.5))
 
 
-def _advance_group(problem: Problem, tuning: Tuning, step_size: Array, group: tuple[Array, Array]) -> Block:
+def _advance_group(
+    problem: Problem, tuning: Tuning, step_size: Array, group: tuple[Array, Array]
+) -> Block:
     start, seed = group
-    tuning, noise = tuning._replace(whitening=tuning.whitening.single()), normals(seed, len(start), BLOCK * start.shape[1])
+    tuning, noise = (
+        tuning._replace(whitening=tuning.whitening.single()),
+        normals(seed, len(start), BLOCK * start.shape[1]),
+    )
     moves = advance(problem.draft, tuning, devices.spread(start), step_size, noise)
     return jax.tree.map(lambda array: np.asarray(array)[1::2], moves)
 
@@ -79,7 +84,9 @@ def rehearse(problem: Problem, levels: int) -> None:
     size, local = problem.dimension + 1, len(problem.model.local_bins)
     still = Whitening(np.zeros(size), np.zeros((size, size - local)), np.zeros(local))
     group = np.zeros((size, _count(problem) // _GROUPS)), np.zeros(2, np.uint32)
-    _advance_group(problem, _first_tuning(still, levels)._replace(steps=np.int64(0)), np.float64(0), group)
+    _advance_group(
+        problem, _first_tuning(still, levels)._replace(steps=np.int64(0)), np.float64(0), group
+    )
 
 
 class Chains:
@@ -112,8 +119,10 @@ class Chains:
         groups = [(start, new_seed(self.generator)) for start in np.hsplit(self.position, _GROUPS)]
         run = functools.partial(_advance_group, self.problem, self.tuning, self.step_size)
         parts = list(devices.pipeline(run, groups))
-        joined = jax.tree.map(lambda *a: np.concatenate(a, axis=-1), *(p[:2] for p in parts))
-        block = Block(*joined, np.mean([part.step_size for part in parts], axis=0))
+        states, accepted = jax.tree.map(
+            lambda *a: np.concatenate(a, axis=-1), *(p[:2] for p in parts)
+        )
+        block = Block(states, accepted, np.mean([part.step_size for part in parts], axis=0))
         self.position, self.step_size = block.states.position[-1], block.step_size[-1]
         self.mixing.add(block)
         return block

@@ -20,7 +20,8 @@ def run(problem: Problem, levels: Array, settings: Settings) -> Run:
     few = problem.dimension <= (2 if problem.concave else 1)
     if method == "quadrature" and problem.dimension > quadrature.MAX_DIMENSION:
         raise JaxlimitsError(
-            f"quadrature handles up to {quadrature.MAX_DIMENSION} nuisances, not {problem.dimension}"
+            f"quadrature handles up to {quadrature.MAX_DIMENSION} nuisances, not "
+            f"{problem.dimension}"
         )
     # With nothing to sample, importance sampling is the σ integral itself.
     nothing_to_sample = method == "importance" and problem.concave and not problem.dimension

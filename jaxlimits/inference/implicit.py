@@ -63,6 +63,9 @@ def sample_of(run: Run, level: float, precision: float, size: int = 0) -> Sample
     index = np.minimum(np.arange(total), count - 1)
     log_weight = -points.log_proposal - np.max(found.masses.log_mass - points.log_proposal)
     log_weight = np.where(np.arange(total) < count, log_weight[index], -np.inf)
+    # Points with no weight at all may hold values whose higher derivatives overflow.
+    idle = weight[index] < 1e-40
+    log_weight[idle], source = -np.inf, np.where(idle, weight.argmax(), index)
     if points.problem.rule is None:
         # These weights are for (σ, θ); dividing by the mass lets σ be integrated at θ instead.
         integrated = points.problem.for_quadrature().measure(points.position, limit).masses.log_mass
@@ -85,7 +88,7 @@ def sample_of(run: Run, level: float, precision: float, size: int = 0) -> Sample
         0.0 if exact else 0.1 / (weight @ weight),
     )
     return Sample(
-        batched(points.position[:, index]),
+        batched(points.position[:, source]),
         batched(log_weight),
         None if error_weight is None else batched(error_weight[index]),
         batched(unit[index].astype(np.int32)),

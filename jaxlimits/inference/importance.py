@@ -20,6 +20,11 @@ _CHAIN_WORTH = 0.5  # of an independent draw
 _MAX_UNSEEN_VARIANCE = 3.0
 
 
+def _square(wide: Array) -> Array:
+    """A square matrix with the same M·Mᵀ."""
+    return np.linalg.qr(wide.T).R.T
+
+
 class Sampler:
     """Draws the nuisances alone, or σ with them where the problem has no rule for it."""
 
@@ -43,7 +48,7 @@ class Sampler:
     def start(self, training: Training, dense: Array) -> None:
         """Match the lobes' moments, given a matrix that roughly whitens (u, z)."""
         rows = dense[0 if self.joint else 1 :]
-        self.proposal = matched(training, np.linalg.qr(rows.T, mode="r").T, min(6 + len(rows), 100))
+        self.proposal = matched(training, _square(rows), min(6 + len(rows), 100))
 
     def pooled(self, chains: Training, draws: Training, log_mass: float) -> Training:
         """Both kinds of point, each weighted by the posterior over their combined density.
@@ -72,7 +77,7 @@ class Sampler:
     def rematch(self, training: Training) -> None:
         self.proposal = matched(
             training,
-            np.linalg.qr(np.hstack(self.proposal.factor).T, mode="r").T / np.sqrt(2),
+            _square(np.hstack(list(self.proposal.factor))) / np.sqrt(2),
             self.proposal.dof.mean(),
         )
 

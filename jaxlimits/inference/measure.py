@@ -56,7 +56,10 @@ def _nodes(start: Array, stop: Array, rule: Rule, root: Array) -> tuple[Array, A
         positive = start > 0, stop > 0
         start, stop = (jnp.log(jnp.where(end > 0, end, 1)) for end in (start, stop))
     if rule.variable == "root":
-        start, stop = (jnp.where(p, jnp.exp(end / root), 0) for p, end in zip(positive, (start, stop), strict=True))
+        start, stop = (
+            jnp.where(p, jnp.exp(end / root), 0)
+            for p, end in zip(positive, (start, stop), strict=True)
+        )
     # An empty panel is given no mass later. A width of zero here would spoil second derivatives.
     width = jnp.where(stop > start, stop - start, 1e-30)[:, None]
     variable = start[:, None] + width * unit[:, None]

@@ -40,9 +40,8 @@ def densities(
         for prior, row in zip(priors, z, strict=True):
             low, high = weighted_quantile(row, weight, [3e-4, 1 - 3e-4])
             low, high = (low, high) if isinstance(prior, Free) else (min(low, -3.2), max(high, 3.2))
-            grids.append(
-                np.linspace(*prior.chart(np.array([low, high]))[0], 201 if len(names) == 1 else 61)
-            )
+            first, last = prior.chart(np.array([low, high]))[0]
+            grids.append(np.linspace(first, last, 201 if len(names) == 1 else 61))
     grids = [np.asarray(grid, float) for grid in grids]
     at = [prior.coordinate(grid) for prior, grid in zip(priors, grids, strict=True)]
     density = (
@@ -94,7 +93,7 @@ def _exact(points: Quadrature, index: list[int], at: list[Array]) -> Array:
     weight = points.weights(points.measure(np.ones(1)))
     others = [i for i in range(points.problem.dimension) if i not in index]
     spans = [weighted_quantile(points.position[1 + i], weight, [1e-7, 1 - 1e-7]) for i in others]
-    rest = [np.linspace(*span, 121 if len(others) == 1 else 41) for span in spans]
+    rest = [np.linspace(low, high, 121 if len(others) == 1 else 41) for low, high in spans]
     mesh = np.meshgrid(*at, *rest, indexing="ij")
     position = np.zeros((1 + len(mesh), mesh[0].size))
     position[1 + np.array(index + others)] = [axis.ravel() for axis in mesh]
@@ -104,7 +103,7 @@ def _exact(points: Quadrature, index: list[int], at: list[Array]) -> Array:
 
 
 def _smoothed(z: Array, weight: Array, at: list[Array]) -> Array:
-    """A kernel estimate in the unbounded coordinates, with the draws shrunk to keep the variance."""
+    """A kernel estimate in the unbounded coordinates, shrunk to keep the variance."""
     kernels, share = [], (weight @ weight) ** (1 / (4 + len(z)))
     for row, grid in zip(z, at, strict=True):
         mean = weight @ row

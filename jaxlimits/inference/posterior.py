@@ -98,7 +98,7 @@ class Posterior:
         else:
             raise unknown_name("kind of interval", kind, ("central", "shortest"))
         names = ("lower", "upper", "lower_error", "upper_error")
-        numbers = dict(zip(names, map(float, (*ends, *errors)), strict=True))
+        numbers: dict[str, Any] = dict(zip(names, map(float, (*ends, *errors)), strict=True))
         return Interval(kind=kind, **numbers, **self._about(level))
 
     def _about(self, level: float) -> dict[str, Any]:

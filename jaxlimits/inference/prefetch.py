@@ -31,7 +31,14 @@ def prefetch(problem: Problem, levels: int, with_proposal: bool) -> None:
             if with_proposal:
                 size = problem.dimension + (problem.rule is None)
                 tuning.rehearse(size)
-                unit = Proposal.of(np.zeros((2, size)), np.stack([np.eye(size)] * 2), np.full(2, 9.0))
-                draw(jax.device_put(unit), np.zeros(2, np.uint32), problem.batch, problem.rule is None)
+                unit = Proposal.of(
+                    np.zeros((2, size)), np.stack([np.eye(size)] * 2), np.full(2, 9.0)
+                )
+                draw(
+                    jax.device_put(unit),
+                    np.zeros(2, np.uint32),
+                    problem.batch,
+                    problem.rule is None,
+                )
 
     threading.Thread(target=compile_all).start()

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -66,11 +65,13 @@ class Problem:
         problem = copy.copy(self)
         problem.__dict__.pop("draft", None)
         problem.rule = rule or self.rule
-        leaves = devices.resident({name: np.asarray(value) for name, value in numbers.items()})
+        leaves: dict[str, Any] = devices.resident(
+            {name: np.asarray(value) for name, value in numbers.items()}
+        )
         problem.target = dataclasses.replace(self.target, **leaves)
         return problem
 
-    def for_sampling(self, levels: Sequence[float], precision: float) -> "Problem":
+    def for_sampling(self, levels: Array, precision: float) -> "Problem":
         """With the cheapest rule whose error is far below the Monte Carlo error."""
         if not self.concave:
             return self

@@ -62,7 +62,7 @@ def _chi_square(dof: Array, normals: Array) -> Array:
     shape = dof[:, None, None] / 2 - 1 / 3
     cube = jnp.maximum(1 + x / jnp.sqrt(9 * shape), 1e-6) ** 3
     accepted = log_uniform(first, second) < x * x / 2 + shape * (1 - cube + jnp.log(cube))
-    chosen = 1.0
+    chosen: Array = 1.0
     for attempt in range(_TRIES):
         chosen = jnp.where(accepted[:, attempt], cube[:, attempt], chosen)
     return 2 * shape[:, 0] * chosen
@@ -73,14 +73,14 @@ def draw(proposal: Proposal, seed: Array, count: int, joint: bool) -> tuple[Arra
 
     For `joint` sampling, which draws σ too and whose error is eq. 5.14, all are independent.
     """
-    coordinates = proposal.location.shape[1] + (not joint)
-    return _transform(proposal, normals(seed, coordinates, count if joint else count // 2), joint)
+    noise = normals(seed, proposal.location.shape[1] + 1, count if joint else count // 2)
+    return _transform(proposal, noise, joint)
 
 
 @functools.partial(jax.jit, static_argnames="joint")
 def _transform(proposal: Proposal, noise: Array, joint: bool) -> tuple[Array, Array]:
     size, dof = proposal.location.shape[1], proposal.dof
-    noise = jnp.stack(jnp.split(noise, 2, axis=1)).astype(float)
+    noise = jnp.stack([noise, noise] if joint else jnp.split(noise, 2, axis=1)).astype(float)
     t = (
         noise[:, :size]
         * jnp.sqrt(dof[:, None] / _chi_square(dof, noise[:, -3 * _TRIES :]))[:, None]
@@ -96,5 +96,8 @@ def _transform(proposal: Proposal, noise: Array, joint: bool) -> tuple[Array, Ar
         positions += list(proposal.location[..., None] + sign * offset)
         other = length + 2 * sign * cross
         radii += [jnp.stack([own[0], other[0]]), jnp.stack([other[1], own[1]])]
-    position = jnp.pad(jnp.concatenate(positions, axis=1), ((0 if joint else 1, 0), (0, 0)))
+    if joint:
+        first = noise[0, size] > 0
+        return jnp.where(first, *positions), proposal.log_density_at(jnp.where(first, *radii))
+    position = jnp.pad(jnp.concatenate(positions, axis=1), ((1, 0), (0, 0)))
     return position, proposal.log_density_at(jnp.concatenate(radii, axis=1))

@@ -16,7 +16,7 @@ from jaxlimits.numerics.rules import clenshaw_curtis
 
 MAX_DIMENSION = 3
 _ORDER = {0: 1, 1: 17, 2: 13, 3: 9}
-_EDGES = {
+_EDGES: dict[int, list[float]] = {
     1: [-40, -20, -12, -9, -7, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 7, 9, 12, 20, 40],
     2: [-24, -7, -3, 0, 3, 7, 24],
     3: [-12, -3.5, 0, 3.5, 12],
@@ -117,7 +117,9 @@ class Quadrature(Points):
         # Leave alone the smallest errors that add up to half the goal.
         spare = np.searchsorted(np.cumsum(ranked), goal / 2)
         chosen = (
-            size >= ranked[min(spare, boxes - 1)] if size.sum() > goal else np.zeros(boxes, bool)
+            size >= ranked[min(int(spare), boxes - 1)]
+            if size.sum() > goal
+            else np.zeros(boxes, bool)
         )
         # A box over which the log density varies widely could hide a narrow peak between nodes.
         top = log_mass.max(axis=1)

@@ -66,7 +66,10 @@ class Limit(Inference):
         return self.value
 
     def table(self) -> Table:
-        title = f"{self.poi} < {with_error(self.value, self.error)} at {percent(self.level)} credibility"
+        title = (
+            f"{self.poi} < {with_error(self.value, self.error)} at {percent(self.level)} "
+            "credibility"
+        )
         rows = self.details()
         if self.flat:
             rows.insert(
@@ -87,5 +90,8 @@ class Interval(Inference):
 
     def table(self) -> Table:
         ends = with_error(self.lower, self.lower_error), with_error(self.upper, self.upper_error)
-        title = f"{ends[0]} < {self.poi} < {ends[1]}, {self.kind} interval at {percent(self.level)} credibility"
+        title = (
+            f"{ends[0]} < {self.poi} < {ends[1]}, {self.kind} interval at "
+            f"{percent(self.level)} credibility"
+        )
         return Table(title, self.details())

@@ -41,7 +41,8 @@ def shortest_interval(points: Points, level: float) -> tuple[Array, Array]:
     span = points.quantiles(np.array([min(tail / 50, 1e-3), 1 - tail / 5]), tolerance=0.05).values
     floor = 0.0 if span[0] < 0.05 * span[1] else span[0] - (span[1] - span[0]) / 4
     cuts = np.append(
-        np.linspace(*span, 28), span[0] + (span[1] - span[0]) * np.geomspace(1e-3, 0.02, 4)
+        np.linspace(span[0], span[1], 28),
+        span[0] + (span[1] - span[0]) * np.geomspace(1e-3, 0.02, 4),
     )
     if isinstance(points, Quadrature):
         table = points.at(cuts)

@@ -139,7 +139,7 @@ def convolve(
         counts, background, gamma, wanted, *numbers = jax.device_get(
             (counts, background, gamma, wanted, *leaves)
         )
-        prior = structure.unflatten(numbers)
+        prior = jax.tree.unflatten(structure, numbers)
         edges, anchor, width = _event_edges(counts, background, gamma, fine)
         start = wanted
         if level is not None:

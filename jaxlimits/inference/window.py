@@ -152,7 +152,9 @@ def concave_window(conditional: Conditional, guess: Array, depth: Array, dtype: 
     log_peak = jnp.where(high > low, conditional.log_density(peak), -jnp.inf)
 
     def relative(sigma: Array) -> Array:
-        prior = power * jnp.log((sigma / peak).astype(dtype).clip(1e-30 if dtype == jnp.float32 else 1e-150))
+        prior = power * jnp.log(
+            (sigma / peak).astype(dtype).clip(1e-30 if dtype == jnp.float32 else 1e-150)
+        )
         return expansion.log_likelihood(sigma, dtype) + prior
 
     return Window(lower, middle, upper, (least, most), log_peak, relative)

@@ -1,6 +1,6 @@
 """Turns channels and samples into the arrays of `Yields`.
 
-Nothing here depends on the numbers, except in a draft, so JAX can trace through it.
+The structure does not depend on the numbers, so JAX can trace through it.
 """
 
 import math
@@ -38,6 +38,29 @@ def normsys_polynomial(up: Array, down: Array) -> Array:
     rise, fall = xp.log(up), xp.log(down)
     ends = [up - 1, up * rise, up * rise**2, down - 1, -down * fall, down * fall**2]
     return xp.concatenate([np.linalg.inv(_CONTACT) @ xp.stack(ends), xp.ones((1, len(up)))])
+
+
+def _bubble_fit(up: Array, down: Array) -> tuple[Array, Array]:
+    """Two terms that bring a smooth step close to ln normsys, and the largest misfit."""
+    values = np.vander(_PROBES, 7) @ normsys_polynomial(up, down)
+    smooth = np.outer(_PROBES, np.log(up / down) / 2)
+    smooth += np.outer(_PROBES * smooth_step(_PROBES), np.log(up * down) / 2)
+    residual = np.log(np.maximum(values, 1e-30)) - smooth
+    fit = np.linalg.pinv(_BUBBLES) @ residual
+    return fit, np.abs(residual - _BUBBLES @ fit).max(axis=0, initial=0)
+
+
+def hard_normsys(samples: Sequence[Sample]) -> Array:
+    """For each NormSys in turn, whether a draft's fit would be off by more than the counts hide."""
+    events = [np.abs(sample.yields).sum() for sample in samples]
+    uses = [
+        (n, m.up, m.down)
+        for n, s in zip(events, samples, strict=True)
+        for m in s.modifiers
+        if isinstance(m, NormSys)
+    ]
+    size, up, down = np.array(uses, float).reshape(-1, 3).T
+    return _bubble_fit(up, down)[1] * np.sqrt(size + 1) >= 0.05
 
 
 def _join(pieces: Sequence[Array]) -> Array:
@@ -121,7 +144,8 @@ class _Assembler:
         sample, index, up = self.columns([use for use in uses if use[1].down is None], "up")
         self.log_terms.append((sample, self.feature("linear", index), namespace(up).log(up)))
         asymmetric = [use for use in uses if use[1].down is not None]
-        self.add_smooth_logs(*self.columns(asymmetric, "up", "down"), steepness=2.0)
+        sample, index, up, down = self.columns(asymmetric, "up", "down")
+        self.add_smooth_logs(sample, index, up, down, steepness=2.0)
 
     def add_smooth_logs(
         self, sample: Array, index: Array, up: Array, down: Array, steepness: float
@@ -132,11 +156,11 @@ class _Assembler:
             (sample, self.feature("smooth", index, steepness), log(up * down) / 2),
         ]
 
-    def add_normsys(self, draft: bool) -> None:
-        columns = self.columns(self.uses(NormSys), "up", "down")
+    def add_normsys(self, hard: Array) -> None:
+        columns, draft = self.columns(self.uses(NormSys), "up", "down"), hard is not None
         if draft:
-            exact = self.approximate_normsys(*columns)
-            columns = [column[exact] for column in columns]
+            self.approximate_normsys(*(column[~hard] for column in columns))
+            columns = [column[hard] for column in columns]
         sample, index, up, down = columns
         log = namespace(up, down).log
         if draft and len(sample):
@@ -151,23 +175,13 @@ class _Assembler:
             (sample, self.feature("absolute tail", index), log(up * down) / 2),
         ]
 
-    def approximate_normsys(self, sample: Array, index: Array, up: Array, down: Array) -> Array:
-        """Fold into the log table the factors that it fits well; return which ones are left."""
-        values = np.vander(_PROBES, 7) @ normsys_polynomial(up, down)
-        smooth = np.outer(_PROBES, np.log(up / down) / 2)
-        smooth += np.outer(_PROBES * smooth_step(_PROBES), np.log(up * down) / 2)
-        residual = np.log(np.maximum(values, 1e-30)) - smooth
-        fit = np.linalg.pinv(_BUBBLES) @ residual
-        misfit = np.abs(residual - _BUBBLES @ fit).max(axis=0, initial=0)
-        events = np.array([np.abs(s.yields).sum() for s in self.samples])[sample]
-        good = misfit * np.sqrt(events + 1) < 0.05
-        sample, index = sample[good], index[good]
-        self.add_smooth_logs(sample, index, up[good], down[good], steepness=1.0)
+    def approximate_normsys(self, sample: Array, index: Array, up: Array, down: Array) -> None:
+        fit = _bubble_fit(up, down)[0]
+        self.add_smooth_logs(sample, index, up, down, steepness=1.0)
         self.log_terms += [
-            (sample, self.feature("bubble", index), fit[0, good]),
-            (sample, self.feature("even bubble", index), fit[1, good]),
+            (sample, self.feature("bubble", index), fit[0]),
+            (sample, self.feature("even bubble", index), fit[1]),
         ]
-        return ~good
 
     def add_shapes(self) -> None:
         for i, shape in self.uses(Shape):
@@ -234,18 +248,18 @@ def _table(height: int, terms: list[tuple[Array, Array, Array]], position: Array
 
 
 def assemble(
-    channels: Sequence[Channel], row: dict[str, int], size: int, poi: str, draft: bool = False
+    channels: Sequence[Channel], row: dict[str, int], size: int, poi: str, hard: Array = None
 ) -> Yields:
     """The yields as a function of an array of `size` values, named by `row`.
 
-    A draft is a float32 approximation with cheaper gradients. It may steer a sampler, whose
-    points are then weighted by the exact model.
+    Given `hard`, it is a draft: in float32, with every other NormSys replaced by a fit. A draft
+    has cheaper gradients, and may steer a sampler whose points the exact model then weights.
     """
     samples = [sample for channel in channels for sample in channel.samples]
     parts = _Assembler(samples, row, size)
     parts.add_factors()
     parts.add_lnn()
-    parts.add_normsys(draft)
+    parts.add_normsys(hard)
     parts.add_shapes()
     parts.add_per_bin()
     features, position = parts.finish_features()
@@ -278,7 +292,7 @@ def assemble(
         samples=len(samples),
         formulas=tuple(parts.formulas),
     )
-    return jax.tree.map(_single, yields) if draft else yields
+    return yields if hard is None else jax.tree.map(_single, yields)
 
 
 def _single(leaf: Array) -> Array:

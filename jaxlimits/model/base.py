@@ -134,13 +134,13 @@ class BaseModel:
     def vector(self, values: Mapping[str, Any]) -> Array:
         """The array of all values, from the named ones and the starting values of the rest."""
         given = self._components(values)
-        x = [0.0] * (self.rows[space.POI] + 1)
+        x: list[Array] = [0.0] * (self.rows[space.POI] + 1)
         for name, parameter in (*self.parameters.items(), (self.poi.name, self.poi)):
             x[self.rows[name]] = given.get(name, parameter.start)
         return namespace(*x).array(x)
 
     def _components(self, values: Mapping[str, Any]) -> dict[str, Array]:
-        components = {}
+        components: dict[str, Array] = {}
         for name, given in values.items():
             value = real(given, f"the value of {name!r}")
             if value.ndim > 1 or not (traced(value) or np.isfinite(value).all()):

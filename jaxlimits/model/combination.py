@@ -54,8 +54,9 @@ def combine(
     channels, groups, notes, sources = [], {}, [], {}  # type: ignore[var-annotated]
     correlations: dict[tuple[str, ...], Correlation] = {}
     for label, model in models.items():
-        new_parameters = {old: definitions[new][1] for old, new in names[label].items()}
-        part = model.substituted((lambda new: lambda p: new.get(p.name, poi))(new_parameters))
+        part = _redefined(
+            model, {old: definitions[new][1] for old, new in names[label].items()}, poi
+        )
         for channel in part.channels:
             name = f"{label}/{channel.name}" if channel.name in repeated_channels else channel.name
             channels.append(dataclasses.replace(channel, name=name))
@@ -83,6 +84,10 @@ def combine(
         parameters=[parameter for _, parameter in definitions.values()],
     )
     return combined.annotated(notes=tuple(notes), sources=sources)
+
+
+def _redefined(model: Model, nuisances: dict[str, Parameter], poi: Parameter) -> Model:
+    return model.substituted(lambda parameter: nuisances.get(parameter.name, poi))
 
 
 def _repeated(names: list[str]) -> set[str]:

@@ -110,7 +110,7 @@ class CustomModel(BaseModel):
         assign(self, poi=theta[0], eta=eta, _function=log_likelihood, _theta=names)
 
     @functools.cached_property
-    def likelihood(self) -> Custom:  # type: ignore[override]
+    def likelihood(self) -> Custom:
         nuisances = tuple((n, self.rows[n]) for n in self.parameters if n not in self._theta)
         others = tuple(self.rows[name] for name in self._theta[1:])
         return Custom(self._layout[0], self._function, self.eta, nuisances, others)

@@ -34,7 +34,8 @@ _OPERATIONS: dict[str, tuple[int, Callable[..., Array]]] = {
     "asin": (1, jnp.arcsin),
     "acos": (1, jnp.arccos),
     "atan": (1, jnp.arctan),
-} | {
+}
+_OPERATIONS |= {
     name: (1, getattr(jnp, name))
     for name in ("abs", "sqrt", "exp", "log", "log10", "sin", "cos", "tan", "sinh", "cosh", "tanh")
 }

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxlimits.errors import JaxlimitsError, unknown_name
-from jaxlimits.model.assembly import assemble
+from jaxlimits.model.assembly import assemble, hard_normsys
 from jaxlimits.model.base import BaseModel
 from jaxlimits.model.binned import Binned
 from jaxlimits.model.channels import SIGMA, Channel, Sample, is_proportional, refuse_repeats
@@ -37,6 +37,7 @@ class Model(BaseModel):
     """
 
     channels: tuple[Channel, ...]
+    hard_pairs: Array = None  # the NormSys modifiers that the draft keeps exact, if prescribed
     _usage: dict[str, int | None]  # the one bin that a parameter acts on, or None for several
 
     def __init__(
@@ -111,7 +112,7 @@ class Model(BaseModel):
         return namespace(*counts).concatenate(counts)
 
     @functools.cached_property
-    def bins_of_local(self) -> dict[str, int]:  # type: ignore[override]
+    def bins_of_local(self) -> dict[str, int]:
         return {name: position for name, position in self._usage.items() if position is not None}
 
     @functools.cached_property
@@ -129,7 +130,7 @@ class Model(BaseModel):
         return ((channel, sample) for channel in self.channels for sample in channel.samples)
 
     @functools.cached_property
-    def likelihood(self) -> Binned:  # type: ignore[override]
+    def likelihood(self) -> Binned:
         sizes = [channel.observed.size for channel in self.channels]
         floor = np.repeat([channel.floor for channel in self.channels], sizes)
         signal = [any(s.scales_with(self.poi.name) for s in c.samples) for c in self.channels]
@@ -143,9 +144,14 @@ class Model(BaseModel):
         )
 
     @functools.cached_property
-    def draft(self) -> Binned:  # type: ignore[override]
+    def draft(self) -> Binned:
         size = self.rows[POI] + 1
-        yields = assemble(self.channels, dict(self.rows), size, self.poi.name, draft=True)
+        hard = (
+            hard_normsys([s for _, s in self.samples()])
+            if self.hard_pairs is None
+            else self.hard_pairs
+        )
+        yields = assemble(self.channels, dict(self.rows), size, self.poi.name, hard)
         return dataclasses.replace(self.likelihood, yields=yields)
 
     def _linear(self) -> bool:
@@ -166,7 +172,7 @@ class Model(BaseModel):
         return {c.name: {sample.name: next(parts) for sample in c.samples} for c in self.channels}
 
     def rough_yields(self) -> Array:
-        """Signal and background in each bin from the plain factors alone, which needs no compilation."""
+        """Signal and background in each bin from the plain factors, with no compilation."""
         yields = self.likelihood.yields
         factors = [
             math.prod(

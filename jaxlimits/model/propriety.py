@@ -89,12 +89,12 @@ def _entries(model: Model) -> list[_Entry]:
         reach = _reach(sample)
         shifts = sample.morphing.total is None and not sample.morphing.logarithmic
         signal = sample.scales_with(model.poi.name)
-        for j in np.flatnonzero((np.abs(sample.yields) > 0) | (reach > 0)):
+        for j in np.flatnonzero((np.abs(sample.yields) > 0) | (reach > 0)).tolist():
             own = [p for m in per_bin if (p := m.parameters[j])]
             vanishing = orders + [(p.name, _order(p)) for p in own]
             entries.append(
                 _Entry(
-                    model.bins[channel.name].start + int(j),
+                    model.bins[channel.name].start + j,
                     signal,
                     frozenset(p.name for p in factors + own if not p.fixed),
                     frozenset(pair for pair in vanishing if pair[1] < math.inf),
@@ -124,7 +124,7 @@ def examine(model: BaseModel, prior: SignalPrior, moment: float = 0.0) -> Verdic
     bounded = isinstance(prior, Prior) and (not moment or prior.upper < math.inf)
     if isinstance(model, CustomModel):
         if isinstance(prior, Correlated) and (
-            model.eta is None and model.sampled or prior.channels
+            (model.eta is None and model.sampled) or prior.channels
         ):
             raise JaxlimitsError(
                 "the correlated prior of your own likelihood is defined by eta(theta, nu) alone: "

@@ -12,8 +12,10 @@ def _vector_log(x: Array) -> Array:
     bits = jax.lax.bitcast_convert_type(x, jnp.int64)
     # x = 2^(k − 1023)·m with m in [√½, √2), and ln m = 2·atanh((m − 1)/(m + 1)).
     k = jax.lax.shift_right_logical(bits + (0x3FF0000000000000 - 0x3FE6A09E667F3BCD), np.int64(52))
-    m = jax.lax.bitcast_convert_type(bits - ((k - 1023) << 52), jnp.float64)
-    t, series = (m - 1) / (m + 1), 2 / 19
+    # A product, not a change of bits: JAX can drop the custom rule when it takes a Hessian.
+    m = x * jax.lax.bitcast_convert_type((2046 - k) << 52, jnp.float64)
+    t = (m - 1) / (m + 1)
+    series: Array = 2 / 19
     square = t * t
     for odd in range(17, 0, -2):
         series = series * square + 2 / odd
@@ -24,7 +26,7 @@ _vector_log.defjvps(lambda tangent, _, x: tangent / x)
 
 
 def log(x: Array) -> Array:
-    """ln x for positive, finite x. XLA's own float64 log is a scalar call on CPUs."""
+    """ln x for x between 1e-307 and 1e307. XLA's own float64 log is a scalar call on CPUs."""
     if traced(x) and x.dtype == np.float64:
         return _vector_log(x)
     return namespace(x).log(x)

@@ -227,7 +227,7 @@ class Beta(Prior):
         return cls(share * size, (1 - share) * size, scale)
 
     @property
-    def upper(self) -> Array:  # type: ignore[override]
+    def upper(self) -> Array:
         return self.scale
 
     @property
@@ -362,11 +362,11 @@ class Mixture(Prior):
         )
 
     @property
-    def lower(self) -> Array:  # type: ignore[override]
+    def lower(self) -> Array:
         return self._line[2]
 
     @property
-    def upper(self) -> Array:  # type: ignore[override]
+    def upper(self) -> Array:
         return self._line[3]
 
     def order_at_zero(self) -> float:

@@ -30,7 +30,10 @@ def export_hepdata(scan: Scan, path: str | os.PathLike[str], *, description: str
         ],
         "data_file": "limits.yaml",
     }
-    method = "Method: L. Demortier, Objective Bayesian Upper Limits for Poisson Processes, CDF note 5928."
+    method = (
+        "Method: L. Demortier, Objective Bayesian Upper Limits for Poisson Processes, CDF "
+        "note 5928."
+    )
     contents = {
         "submission.yaml": yaml.safe_dump_all(
             [{"comment": f"{about} {method}"}, table], allow_unicode=True

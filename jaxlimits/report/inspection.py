@@ -22,7 +22,7 @@ class Inspection(Result):
         return [{k: v for k, v in channel.items() if k != "samples"} for channel in self.channels]
 
     def table(self) -> Table:
-        rows = []
+        rows: list[tuple[str, ...]] = []
         for c in self.channels:
             share = "–" if c["share"] is None else f"{c['share']:.1%}"
             rows.append(

@@ -16,8 +16,8 @@ import numpy as np
 from jaxlimits.errors import JaxlimitsError
 from jaxlimits.numerics import devices
 from jaxlimits.results import atomic
-from jaxlimits.version import VERSION
 from jaxlimits.results.display import Table, as_csv, escaped, printable
+from jaxlimits.version import VERSION
 
 FORMAT = 1
 

@@ -50,12 +50,14 @@ class Check(Result):
         remarks = []
         if self.excess > _CLEAR_EXCESS:
             remarks.append(
-                f"the data prefer a signal, about {self.excess:.0f} standard deviations above zero; consider an interval"
+                f"the data prefer a signal, about {self.excess:.0f} standard deviations "
+                "above zero; consider an interval"
             )
         if self.p_value < _BAD_FIT:
             worst = int(np.argmax(np.abs(self.observed - self.total) / np.sqrt(self.total + 1)))
             remarks.append(
-                f"the model fits the data badly (posterior-predictive p < {_BAD_FIT}); the worst is "
+                f"the model fits the data badly (posterior-predictive p < {_BAD_FIT}); "
+                "the worst is "
                 f"channel {self.channel[worst]!r}, bin {self.bin[worst]}"
             )
         return remarks

@@ -45,7 +45,10 @@ class CutoffStudy(Result):
     def table(self) -> Table:
         title = f"Flat-prior limit at {percent(self.level)} credibility against the cutoff"
         if self.c0 is not None:
-            title += f"\nc0 = {self.c0:.6g}, c1 = {self.c1:.6g}; asymptote {self.asymptote(1):.6g} × cutoff^{self.level:g}"
+            title += (
+                f"\nc0 = {self.c0:.6g}, c1 = {self.c1:.6g}; asymptote {self.asymptote(1):.6g} "
+                f"× cutoff^{self.level:g}"
+            )
         rows = [(f"{r['cutoff']:g}", with_error(r["limit"], r["error"])) for r in self.records()]
         return Table(title, rows, ("cutoff", "limit"))
 

@@ -105,7 +105,8 @@ class DifferentiableLimit:
             return value * jnp.where(trusted, 1.0, jnp.nan)
         if not trusted:
             raise ConvergenceError(
-                "the parameters are too far from where this limit was tuned; use limit.retuned(params)"
+                "the parameters are too far from where this limit was tuned; use "
+                "limit.retuned(params)"
             )
         return value
 

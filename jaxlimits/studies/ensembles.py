@@ -14,9 +14,9 @@ from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.settings import Settings, check_count
 from jaxlimits.model import draws
 from jaxlimits.model.channels import Channel, Sample
+from jaxlimits.model.fingerprint import fingerprint
 from jaxlimits.model.model import Model
 from jaxlimits.model.parameters import Parameter
-from jaxlimits.model.sharing import fingerprint
 from jaxlimits.numerics.arrays import Array
 from jaxlimits.priors.base import Prior
 from jaxlimits.priors.families import Beta, Free, Gamma, LogNormal, TruncatedNormal
@@ -75,7 +75,8 @@ class Ensemble:
             raise JaxlimitsError(f"true values do not apply to the {self.name} ensemble")
         if name is None and self.name == "posterior":
             self.notes.append(
-                f"{free[0]!r} is free, so the nuisances are drawn from the background-only posterior"
+                f"{free[0]!r} is free, so the nuisances are drawn from the "
+                "background-only posterior"
             )
         if self.blind:
             self.notes.append(f"blind to the counts in {', '.join(self.blind)}")
@@ -90,12 +91,12 @@ class Ensemble:
         # NumPy's generator, since jax.random.poisson is wrong for means above 1e5.
         return Toys(
             self.model.with_observed(means.mean(axis=1)),
-            generator.poisson(means).astype(float),
+            np.asarray(generator.poisson(means), float),
             priors,
         )
 
     def means(self, count: int, signal: float, generator: np.random.Generator) -> Array:
-        """Bin means. Nuisances that make one negative have no prior probability, and are redrawn."""
+        """Bin means. Nuisances that make one negative are impossible, and are redrawn."""
         kept = np.zeros((self.model.observed.size, 0))
         for _ in range(50):
             x = self._nuisances(count, generator)

@@ -37,7 +37,10 @@ class Projection(Result):
         rows = [
             (f"× {r['luminosity']:g}", with_error(r["limit"], r["error"])) for r in self.records()
         ]
-        title = f"Asimov limit at {percent(self.level)} credibility, with {self.systematics} systematics"
+        title = (
+            f"Asimov limit at {percent(self.level)} credibility, with {self.systematics} "
+            "systematics"
+        )
         return Table(title, rows, ("luminosity", "limit"))
 
 

@@ -70,7 +70,8 @@ class Robustness(Result):
     def table(self) -> Table:
         title = (
             f"Robustness of {self.limit.table().title}\n"
-            f"The limits span {self.spread:.1%} of it; the largest change is from {self.most_important}"
+            f"The limits span {self.spread:.1%} of it; the largest change is from "
+            f"{self.most_important}"
         )
         return Table(
             title,
@@ -93,7 +94,7 @@ def alternative_priors(model: BaseModel, family: str, reading: str = "mean") -> 
                 name = modifier.parameter.name
                 log_kappa[name] = max(log_kappa[name], size, key=abs)
     make = functools.cache(lambda value, width: prior_from_estimate(value, width, family, reading))
-    priors = {}
+    priors: dict[str, Prior] = {}
     for parameter in model.sampled:
         prior, start, slope = (
             parameter.prior,
@@ -172,7 +173,7 @@ def robustness(
                 else ("central value", f"{reading} of gamma")
             )
             choices.append((*name, functools.partial(_with_nuisance_priors, found, priors)))
-    signal_priors = [
+    signal_priors: list[SignalPrior] = [
         CORRELATED,
         FLAT,
         Correlated(0.5),

@@ -17,8 +17,9 @@ from jaxlimits.inference.limits import upper_limit
 from jaxlimits.inference.results import Limit
 from jaxlimits.inference.settings import Settings, check_count, checked_level
 from jaxlimits.model.channels import refuse_repeats
+from jaxlimits.model.fingerprint import fingerprint
 from jaxlimits.model.model import Model
-from jaxlimits.model.sharing import aligned, fingerprint
+from jaxlimits.model.sharing import aligned
 from jaxlimits.numerics.arrays import real, require
 from jaxlimits.priors.signal import CORRELATED, SignalPrior, signal_prior
 from jaxlimits.results import atomic
@@ -48,7 +49,7 @@ class ScanPoint(Result):
     failure: str | None = None
 
     def records(self) -> list[dict[str, Any]]:
-        own = {"limit": self.limit, "error": self.error}
+        own: dict[str, Any] = {"limit": self.limit, "error": self.error}
         own |= {
             f"expected_{n}": band for n, band in zip(_BAND_NAMES, self.bands or (), strict=False)
         }
@@ -131,7 +132,10 @@ class Scan(Result):
             "expected " + ", ".join(f"{100 * b:g}" for b in BANDS) + " %",
         )
         shown = 3 if any(point.bands for point in self.points) else 2
-        title = f"Limits on the signal strength at {percent(self.level)} credibility, {self.prior} prior"
+        title = (
+            f"Limits on the signal strength at {percent(self.level)} credibility, "
+            f"{self.prior} prior"
+        )
         rows = [point.cells()[:shown] for point in self.points]
         for kind in ("observed", "expected"):
             strengths = self.strengths(kind == "expected")

@@ -83,7 +83,8 @@ class _Builder:
         for sample in samples:
             if sample.yields.size != observed.size:
                 raise self.card.rate_line.error(
-                    f"{Column(name, sample.name)} has {sample.yields.size} bins, the data {observed.size}"
+                    f"{Column(name, sample.name)} has {sample.yields.size} bins, the data "
+                    f"{observed.size}"
                 )
         channel = Channel(name, observed, samples)
         expected = sum(np.abs(sample.yields) for sample in samples)
@@ -111,7 +112,8 @@ class _Builder:
             raise line.error(f"{data.name} has negative counts in bin {data.contents.argmin()}")
         if stated >= 0 and abs(data.contents.sum() - stated) > 0.005 * stated:
             raise line.error(
-                f"channel {name!r} has observation {stated:g}, but {data.name} holds {data.contents.sum():g}"
+                f"channel {name!r} has observation {stated:g}, but {data.name} holds "
+                f"{data.contents.sum():g}"
             )
         return data.contents
 

@@ -24,7 +24,7 @@ class Settings(NamedTuple):
 
 
 def settings(card: Card) -> dict[str, Settings]:
-    chosen = {}
+    chosen: dict[str, Settings] = {}
     for line in (line for line in card.directives if line.words[1] == "autoMCStats"):
         line.expect(3, 5, "CHANNEL autoMCStats THRESHOLD [INCLUDE_SIGNAL] [HIST_MODE]")
         given = [line.number_from(word) for word in line.words[2:]]

@@ -69,7 +69,8 @@ class Definitions:
             line.expect(
                 5,
                 6,
-                "NAME rateParam CHANNEL PROCESS VALUE [LOW,HIGH], without spaces in a formula or range",
+                "NAME rateParam CHANNEL PROCESS VALUE [LOW,HIGH], without spaces in a "
+                "formula or range",
             )
         value, bracket = (*line.words[2 if external else 4 :], "")[:2]
         if ".root" in value and ":" in value:

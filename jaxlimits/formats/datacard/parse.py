@@ -98,7 +98,8 @@ def _read_header(header: dict[str, list[Line]]) -> Card:
     for line in (names, numbers, rate):
         if len(line.words) != len(bins.words):
             raise line.error(
-                f"{len(line.words) - 1} columns, but `bin` in line {bins.number} has {len(bins.words) - 1}"
+                f"{len(line.words) - 1} columns, but `bin` in line {bins.number} has "
+                f"{len(bins.words) - 1}"
             )
     refuse_size(len(set(bins.words[1:])), len(bins.words) - 1)
     rates: dict[Column, float] = {}

@@ -86,10 +86,13 @@ class Templates(contextlib.ExitStack):
         return Histogram(contents, errors, f"{name!r} in {file}")
 
     def _key(self, file: str, name: str) -> str:
-        """The cycle that Combine reads: the first listed. ROOT lists the newest first, uproot last."""
+        """Combine reads the cycle listed first, which in files from uproot is the oldest."""
         cycles = self.cycles.get(file, {}).get(name.strip("/"), [name])
         newest = max(cycles, key=lambda key: (len(key), key))
-        note = f"{file} holds several cycles of some histograms; as in Combine, the first listed is read"
+        note = (
+            f"{file} holds several cycles of some histograms; as in Combine, the first listed "
+            "is read"
+        )
         if cycles[0] != newest and note not in self.card.notes:
             self.card.notes.append(note)
         return cycles[0]
@@ -115,7 +118,7 @@ class Templates(contextlib.ExitStack):
         import uproot
 
         try:
-            # Beside the card, or as Combine would find it. A handle keeps uproot from fetching URLs.
+            # Beside the card, or in the working folder. A handle keeps uproot from fetching URLs.
             beside = self.card.path.parent / file
             path = beside if beside.is_file() or not Path(file).is_file() else Path(file)
             handle = self.enter_context(path.open("rb"))

@@ -1,4 +1,4 @@
-"""Frequentist coverage of the limits: section 6 of the note, and pseudo-experiments for any model."""
+"""Frequentist coverage: section 6 of the note, and pseudo-experiments for any model."""
 
 from jaxlimits.studies.coverage.exact import (
     binomial_auxiliary,

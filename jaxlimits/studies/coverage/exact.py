@@ -99,7 +99,9 @@ def _thresholds(grid: dict[str, Array], index: Array, m: Array, prior: str) -> A
     if prior != "matching":
         raise unknown_name("prior", prior, ("correlated", "matching"))
     require(grid["gamma"] == 0, "gamma does not apply to the matching prior")
-    return matching_thresholds(experiments, exposure, grid.get("auxiliary", grid["k"])[index])
+    return matching_thresholds(
+        experiments, exposure, grid["auxiliary" if "auxiliary" in grid else "k"][index]
+    )
 
 
 def _fixed_thresholds(grid: dict[str, Array], prior: str = "correlated") -> Array:

@@ -42,7 +42,10 @@ class Coverage(Result):
         rows = [
             (f"{r['sigma']:.6g}", with_error(r["coverage"], r["error"])) for r in self.records()
         ]
-        title = f"Coverage of {percent(self.level)} limits, {self.prior} prior, {self.ensemble} ensemble"
+        title = (
+            f"Coverage of {percent(self.level)} limits, {self.prior} prior, {self.ensemble} "
+            "ensemble"
+        )
         return Table(title, rows, ("true sigma", "coverage"))
 
 
