@@ -15,6 +15,15 @@ SEED = int(os.environ.get("JAXLIMITS_SEED", "0"))
 if os.environ.get("JAXLIMITS_REQUIRE_SHARED") and not CORPUS.is_dir():
     raise RuntimeError(f"the corpus is required, and {CORPUS} does not exist")
 
+if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
+    # XLA's idle threads spin, so workers that share cores slow each other severalfold.
+    cores = sorted(os.sched_getaffinity(0))
+    number, count = (
+        int(os.environ["PYTEST_XDIST_WORKER"][2:]),
+        int(os.environ["PYTEST_XDIST_WORKER_COUNT"]),
+    )
+    os.sched_setaffinity(0, cores[number % len(cores) :: count])
+
 needs_corpus = pytest.mark.skipif(
     not CORPUS.is_dir(), reason="the corpus is not beside the checkout"
 )

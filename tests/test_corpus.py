@@ -5,6 +5,7 @@ import pytest
 from conftest import CORPUS, SEED, agrees, entry_id, load_entry, needs_corpus, reference
 
 import jaxlimits as jl
+from bench import models
 
 pytestmark = needs_corpus
 LIMITS = reference("limits.json")
@@ -14,6 +15,8 @@ REFUSED = {
     "simple_sm_datacard.txt": "RooWorkspace",
 }
 TUNED = ("sbottom", "3L_RJ", "displaced", "2L0J", "2bin", "histfactory")
+# From NumPyro, by `python -m bench cross-check`.
+NUTS = []
 
 
 @pytest.mark.parametrize("entry", reference("log-densities.json"), ids=entry_id)
@@ -70,8 +73,13 @@ def test_patchset_for_another_workspace_is_refused():
 
 def test_scan_points_agree_with_single_limits():
     folder = CORPUS / "pyhf/atlas_3L_RJ"
-    models = jl.load_patchset(
+    points = jl.load_patchset(
         folder / "BkgOnly.json", folder / "patchset.json", points=["250,50", "ERJR_350_0"]
     )
-    for point in jl.scan(models, seed=SEED).points:
-        assert agrees(jl.upper_limit(models[point.name], seed=SEED + 1), point.limit, point.error)
+    for point in jl.scan(points, seed=SEED).points:
+        assert agrees(jl.upper_limit(points[point.name], seed=SEED + 1), point.limit, point.error)
+
+
+@pytest.mark.parametrize(("name", "prior", "truth", "error"), NUTS)
+def test_models_without_a_published_limit(name, prior, truth, error):
+    assert agrees(jl.upper_limit(models.load(name), prior=prior, seed=SEED), truth, error)

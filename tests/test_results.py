@@ -1,4 +1,7 @@
+import json
 import os
+import sys
+from pathlib import Path
 
 import matplotlib
 import numpy as np
@@ -96,7 +99,7 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, results, monkeypatch, failu
 
 
 def test_a_missing_extra_is_named(monkeypatch, results):
-    monkeypatch.setitem(__import__("sys").modules, "matplotlib.pyplot", None)
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(jl.JaxlimitsError, match=r"\[plot\]"):
         jl.plot.show(results[0])
 
@@ -112,3 +115,9 @@ def test_a_missing_extra_is_named(monkeypatch, results):
 )
 def test_values_are_rounded_to_their_errors(value, error, text):
     assert with_error(value, error) == text
+
+
+@pytest.mark.parametrize("name", ["limit", "scan"])
+def test_format_1_opens_whole(name):
+    path = Path(__file__).parent / "stored" / f"{name}.1.json"
+    assert jl.load_result(path).to_dict() == json.loads(path.read_text())

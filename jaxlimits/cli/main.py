@@ -39,7 +39,11 @@ def limit(**options: Any) -> None:
     with Session(options) as session:
         result = jl.upper_limit(_model(options), **session.settings())
         assert result.posterior is not None
-        notes, flat = [*result.notes, *jl.check(result.posterior).remarks()], None
+        notes, flat = list(result.notes), None
+        try:
+            notes += jl.check(result.posterior).remarks()
+        except JaxlimitsError as error:
+            notes.append(f"the fit could not be checked: {error}")
         if result.posterior.prior == jl.Correlated():
             try:
                 flat = result.posterior.with_prior("flat").limit(result.level)

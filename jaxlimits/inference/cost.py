@@ -27,9 +27,7 @@ def _evaluation(problem: Problem, likelihood: Any) -> float:
 def _measurement(problem: Problem) -> float:
     likelihood = problem.model.likelihood
     nodes = 3 * problem.rule.order + 12 if problem.rule else 0
-    return _evaluation(problem, likelihood) + nodes * (
-        8 + len(getattr(likelihood, "signal_bins", ()))
-    )
+    return _evaluation(problem, likelihood) + nodes * (8 + problem.bins_with_signal)
 
 
 def importance_draw(problem: Problem) -> float:

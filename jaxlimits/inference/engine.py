@@ -67,10 +67,13 @@ def _by_quadrature(problem: Problem, levels: Array, settings: Settings, clock: C
     if problem.undecided or not problem.concave:
         problem = located(problem)[0]
     points = quadrature.Quadrature(problem, settings.precision, clock)
+    if settings.method == "auto":
+        # Past this much work, sampling is quicker.
+        points.most = min(points.most, max(1_000_000 // problem.bins_with_signal, 2000))
     found = points.quantiles(levels, tolerance=1e-6)
     if np.any(found.errors > settings.precision * found.values):
         raise ConvergenceError("quadrature did not reach the precision")
-    points.clock = None
+    points.clock, points.most = None, quadrature.MAX_POINTS
     count = problem.dimension
     reason = f"the model has {count} nuisance{'' if count == 1 else 's'}"
     return Run(points, found, "quadrature", reason, {"samples": points.position.shape[1]})

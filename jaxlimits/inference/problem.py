@@ -119,6 +119,11 @@ class Problem:
         )
 
     @property
+    def bins_with_signal(self) -> int:
+        """What one value of σ costs, in bins; a guess for a user's own likelihood."""
+        return len(self.model.likelihood.signal_bins) if self.concave else 8
+
+    @property
     def batch(self) -> int:
         if self.rule in (rules.EXACT, rules.GENERAL):
             return devices.batch_size(self.width * 16, 64, 256)

@@ -23,7 +23,7 @@ _EDGES: dict[int, list[float]] = {
 }
 # The error is that of the rule with half the nodes, so the true one is far smaller.
 _GOAL = {0: 0.0, 1: 1e-8, 2: 2e-6, 3: 1e-4}
-_MAX_POINTS = 400_000
+MAX_POINTS = 400_000
 _EASY_WORK = 40_000  # points × bins, past which only the requested precision is pursued
 
 
@@ -49,7 +49,7 @@ class Quadrature(Points):
 
     def __init__(self, problem: Problem, precision: float, clock: Clock | None = None) -> None:
         self.problem, self.precision, self.clock = problem, precision, clock
-        self.units, self.normalised_proposal = 1, True
+        self.units, self.normalised_proposal, self.most = 1, True, MAX_POINTS
         dimension = problem.dimension
         spans = list(itertools.pairwise(_EDGES.get(dimension, ())))
         boxes = np.array(list(itertools.product(spans, repeat=dimension)), float)
@@ -77,10 +77,10 @@ class Quadrature(Points):
             chosen, axis = self._boxes_to_split(found, cuts)
             if not chosen.any():
                 return self._checked(found)
-            if self.position.shape[1] > _MAX_POINTS:
-                raise ConvergenceError(f"quadrature did not converge in {_MAX_POINTS:,} points")
+            if self.position.shape[1] > self.most:
+                raise ConvergenceError(f"quadrature did not converge in {self.most:,} points")
             if self.clock:
-                self.clock.tick("quadrature", self.position.shape[1] / _MAX_POINTS)
+                self.clock.tick("quadrature", self.position.shape[1] / self.most)
             half = self.sides[chosen] * np.eye(self.problem.dimension)[axis[chosen]] / 2
             corners = np.vstack([self.corners[chosen], self.corners[chosen] + half])
             sides = np.tile(self.sides[chosen] - half, (2, 1))
@@ -109,8 +109,7 @@ class Quadrature(Points):
             return np.ones(boxes, bool), self.sides.argmax(axis=1)
         errors, scale = self._box_errors(found)
         errors = (errors / scale[:, None, None]).max(axis=0)
-        bins = len(getattr(self.problem.model.likelihood, "signal_bins", range(8)))
-        easy = log_mass.size * bins < _EASY_WORK
+        easy = log_mass.size * self.problem.bins_with_signal < _EASY_WORK
         goal = min(_GOAL[dimension] if easy else 1.0, self.precision / 10)
         size = errors.sum(axis=1)
         ranked = np.sort(size)

@@ -71,7 +71,8 @@ class MonteCarlo:
         stream, chains = self.pilot, self.chains
 
         def complaint() -> str | None:
-            if stream.tally.dominance > 0.1:
+            heavy = stream.tally.dominance > 0.04 and stream.tally.pareto_k()[1] > 0.7
+            if heavy or stream.tally.dominance > 0.1:
                 return f"one draw holds {stream.tally.dominance:.0%} of the variance"
             failure = chains.complaint()
             if failure and chains.mixing.count > 100:

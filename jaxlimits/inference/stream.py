@@ -40,6 +40,7 @@ class Stream:
                 self.kept.append((points, found))
             self.tally.add(found.masses.log_mass - points.log_proposal, found.masses)
             tick()
+        self.lost = False
         if self.tally.recentre() > 0.35:
             # Too far to extrapolate. Solve on the kept points, and count them again there.
             points = self.points()
@@ -49,7 +50,7 @@ class Stream:
             found = points.measure(self.tally.cuts)
             self.kept = [(points, found)]
             self.tally.add(found.masses.log_mass - points.log_proposal, found.masses)
-            self.tally.recentre()
+            self.lost = self.tally.recentre() > 0.35
 
     def points(self) -> Points:
         first = self.kept[0][0]
@@ -88,6 +89,7 @@ class Stream:
             if count > 0:
                 self.add(count, lambda: clock.tick(name, self.tally.count / goal, state))  # noqa: B023
             found, needed, failure = self.quantiles(), self.needed(settings.precision), complaint()
+            failure = "too few points lie beyond the limit" if self.lost else failure
             state = failure or f"the relative error is {(found.errors / found.values).max():.2g}"
             if failure:
                 grace = min(grace, patience * self.tally.count)

@@ -34,7 +34,7 @@ def batch_size(numbers_each: int, smallest: int = 256, largest: int = 2048) -> i
     budget = 2**19
     if accelerated():
         memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**32)
-        budget, largest = memory // 512, largest * 128
+        budget, largest = memory // 512, largest * 32
     return int(np.clip(2 ** int(np.log2(max(budget / numbers_each, 1))), smallest, largest))
 
 
@@ -69,7 +69,8 @@ def _pool(process: int) -> ThreadPoolExecutor:
 @functools.cache
 def _workers() -> int:
     # Concurrent launches of sharded programs could wait on each other's collectives.
-    return 1 if _mesh() else 2 if accelerated() else min(os.cpu_count() or 1, 8)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return 1 if _mesh() else 2 if accelerated() else min(cores or 1, 8)
 
 
 def pipeline(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

@@ -46,7 +46,9 @@ def likely_counts(mean: Array, variance: Array) -> tuple[Array, Array]:
     )
 
 
-def _flat(**arguments: Any) -> tuple[tuple[int, ...], dict[str, Array]]:
+def _flat(given: dict[str, Any]) -> tuple[tuple[int, ...], dict[str, Array]]:
+    """The shape of the grid, and a sum's numeric arguments checked, broadcast and flattened."""
+    arguments = {name: v for name, v in given.items() if name in _RANGES and v is not None}
     checked_levels(arguments["level"])
     arrays = {name: real(value, name) for name, value in arguments.items()}
     for name, array in arrays.items():
@@ -199,15 +201,7 @@ def binomial_auxiliary(
 
     `prior="matching"` uses eq. 6.15 with μ = k/L in place of the correlated prior.
     """
-    shape, grid = _flat(
-        sigma=sigma,
-        acceptance=acceptance,
-        k=k,
-        luminosity=luminosity,
-        background_rate=background_rate,
-        gamma=gamma,
-        level=level,
-    )
+    shape, grid = _flat(locals())
     return _binomial(grid, prior).reshape(shape)[()]
 
 
@@ -230,15 +224,7 @@ def poisson_auxiliary(
     prior: str = "correlated",
 ) -> Array:
     """Eq. 6.8 averaged over k ~ Poisson(μ·L), with μ the auxiliary rate (eq. 6.13)."""
-    shape, grid = _flat(
-        sigma=sigma,
-        acceptance=acceptance,
-        auxiliary_rate=auxiliary_rate,
-        luminosity=luminosity,
-        background_rate=background_rate,
-        gamma=gamma,
-        level=level,
-    )
+    shape, grid = _flat(locals())
     trials = grid["auxiliary"] = grid["auxiliary_rate"] * grid["luminosity"]
     low, high = likely_counts(trials, trials)
     terms = (high - low + 1) * (13 * np.sqrt(high * grid["acceptance"]) + 9)
@@ -265,15 +251,7 @@ def threshold(
     prior: str = "correlated",
 ) -> Array:
     """ñ, the smallest count whose limit is at least σ (Fig. 17)."""
-    shape, grid = _flat(
-        sigma=sigma,
-        k=k,
-        m=m,
-        luminosity=luminosity,
-        background_rate=background_rate,
-        gamma=gamma,
-        level=level,
-    )
+    shape, grid = _flat(locals())
     return _fixed_thresholds(grid, prior).astype(np.int64).reshape(shape)[()]
 
 
@@ -296,16 +274,7 @@ def fixed_acceptance(
     prior: str = "correlated",
 ) -> Array:
     """C = P(ñ, σAL + bL): only n fluctuates, at a fixed true acceptance (eq. 6.18)."""
-    shape, grid = _flat(
-        sigma=sigma,
-        acceptance=acceptance,
-        k=k,
-        m=m,
-        luminosity=luminosity,
-        background_rate=background_rate,
-        gamma=gamma,
-        level=level,
-    )
+    shape, grid = _flat(locals())
     mean = grid["exposure"] * grid["acceptance"] + grid["background"]
     return _at_least(_fixed_thresholds(grid, prior), mean).reshape(shape)[()]
 
@@ -325,15 +294,7 @@ def prior_averaged(
 
     By eq. 3.23, that is P(ñ, bL) + Q(ñ, bL) × the γ = 0 posterior CDF at σ for ñ − 1 events.
     """
-    shape, grid = _flat(
-        sigma=sigma,
-        k=k,
-        m=m,
-        luminosity=luminosity,
-        background_rate=background_rate,
-        gamma=gamma,
-        level=level,
-    )
+    shape, grid = _flat(locals())
     needed = _fixed_thresholds(grid, prior)
     acceptance = Beta(grid["m"] + 1, grid["k"] - grid["m"] + 1)
     cdf = convolve(
@@ -358,17 +319,7 @@ def expected_limit(
 
     m fluctuates as in eq. 6.8 unless it is given. An infinite k means that A is known.
     """
-    given = {} if m is None else {"m": m}
-    shape, grid = _flat(
-        sigma=sigma,
-        acceptance=acceptance,
-        k=k,
-        luminosity=luminosity,
-        background_rate=background_rate,
-        gamma=gamma,
-        level=level,
-        **given,
-    )
+    shape, grid = _flat(locals())
     known, share = np.isinf(grid["k"]), grid["acceptance"]
     require(~known | (share > 0), "a known acceptance must be positive")
     point, weight = np.arange(len(share)), np.ones(len(share))
