@@ -54,13 +54,15 @@ def _event_edges(
 
 def _merged(first: Array, second: Array) -> Array:
     """Merge two sorted arrays along the first axis, without the cost of a sort."""
-    merged = jnp.pad(first, ((0, len(second)), (0, 0)), constant_values=np.inf)
-    for i in range(1, len(second) + 1):
-        padding, ends = ((i, len(second) - i), (0, 0)), ((-np.inf, np.inf), (0, 0))
-        shifted = jnp.pad(first, padding, constant_values=ends)
-        shifted = jnp.where(np.arange(len(merged))[:, None] < i - 1, np.inf, shifted)
-        merged = jnp.minimum(merged, jnp.maximum(shifted, second[i - 1]))
-    return merged
+    size, beyond = len(first) + len(second), jnp.full_like(second, np.inf)
+    first = jnp.concatenate([beyond, -beyond[:1], first, beyond])
+
+    def take(count: Array, merged: Array) -> Array:
+        # Each value is the least that any choice of `count` values from the second can give.
+        rest = jax.lax.dynamic_slice_in_dim(first, len(second) + 1 - count, size)
+        return jnp.minimum(merged, jnp.maximum(rest, second[count - 1]))
+
+    return jax.lax.fori_loop(1, len(second) + 1, take, first[-size:])
 
 
 def _survival(
@@ -71,16 +73,24 @@ def _survival(
     nodes, weights = gauss_legendre(_ORDER)
     merged = _merged(edges, own_edges + log_cut)
     width = jnp.diff(merged, axis=0)
-    log_events = merged[:-1] + width * nodes[:, None, None]
-    events, mean = jnp.exp(log_events), anchor + background
-    shift = (events - anchor) / mean
-    log_density = counts * log1pmx(shift, (events + background) / mean) + (counts - mean) * shift
-    density = jnp.exp(log_density + (1 - gamma) * (log_events - jnp.log(anchor)))
-    value = events * jnp.exp(-log_cut)
     middle = (merged[:-1] + merged[1:]) / 2 - log_cut
+    inside = (middle > own_edges[0]) & (middle < own_edges[-1])
     centre = efficiency.chart(np.float64(0.0))[0]
-    prior = jnp.exp(efficiency.log_kernel(value) - efficiency.log_kernel(centre)) * value / centre
-    prior = jnp.where((middle > own_edges[0]) & (middle < own_edges[-1]), prior, 0)
+    mean, unit, log_anchor = anchor + background, jnp.exp(-log_cut), jnp.log(anchor)
+    log_height = efficiency.log_kernel(centre) + jnp.log(centre) + log_cut
+
+    def at(node: Array) -> tuple[Array, Array]:
+        log_events = merged[:-1] + width * node
+        events = jnp.exp(log_events)
+        shift = (events - anchor) / mean
+        likelihood = counts * log1pmx(shift, (events + background) / mean) + (counts - mean) * shift
+        prior = jnp.exp(efficiency.log_kernel(events * unit) + log_events - log_height)
+        return jnp.exp(likelihood + (1 - gamma) * (log_events - log_anchor)), jnp.where(
+            inside, prior, 0
+        )
+
+    # A loop over the nodes, because XLA does not vectorise what it fuses with a reshape.
+    density, prior = jax.lax.map(at, nodes)
 
     def integrals(values: Array) -> Array:
         return matmul(weights, values.reshape(_ORDER, -1)).reshape(width.shape) * width

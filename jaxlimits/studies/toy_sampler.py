@@ -27,7 +27,8 @@ from jaxlimits.studies.ensembles import Toys
 
 _SHARE = 64  # points that one pseudo-experiment gets at a time
 _LEAST_EFFECTIVE = 60
-_MOST_SHARES = 2048
+_POOR, _PILOT = 0.2, 2048  # an effective share of the points, and until how many to act on it
+_MOST_SHARES = 1024
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,8 @@ class Batch:
         self.cut = plan.limit * np.exp(np.clip(0.55 * moved[-1], -1, 2))
         self.sums, self.log_unit = np.zeros((8, self.count)), np.full(self.count, np.nan)
 
+        self.moments = np.zeros_like(self.shift)
+
     def _families(self) -> tuple[Any, ...]:
         sampled = self.problem.model.sampled
         priors = [
@@ -147,8 +150,9 @@ class Batch:
         density = smoothed_density(masses, cuts, BANDWIDTH * cuts / self.plan.slope)
         log_weight = masses.log_mass - (log_proposal if len(position) > 1 or self.joint else 0)
         tail = masses.above if self.sign > 0 else masses.below
+        parts = (log_weight, tail[0], density[0], position)
         return tuple(
-            a.reshape(4, -1, _SHARE // 4)[:, : len(toy)] for a in (log_weight, tail, density)
+            a.reshape(*a.shape[:-1], 4, -1, _SHARE // 4)[..., : len(toy), :] for a in parts
         )
 
     def add(self, shares: Array, tick: Any) -> None:
@@ -156,7 +160,7 @@ class Batch:
         toy, step = np.repeat(np.arange(self.count), shares), self.size // _SHARE
         parts = [toy[i : i + step] for i in range(0, len(toy), step)]
         seeds = self.generator.integers(2**32, size=(len(parts), 2), dtype=np.uint32)
-        for part, (log_weight, tail, density) in zip(
+        for part, (log_weight, tail, density, position) in zip(
             parts, devices.pipeline(self._measure, zip(parts, seeds, strict=True)), strict=True
         ):
             top = log_weight.max(axis=(0, 2))
@@ -179,6 +183,7 @@ class Batch:
                 ]
             )
             np.add.at(self.sums.T, part, terms.sum(axis=2).T)
+            np.add.at(self.moments.T, part, np.einsum("dqtp,qtp->td", position, weight))
             tick()
 
     def estimate(self) -> tuple[Array, Array, Array]:
@@ -203,8 +208,21 @@ class Batch:
         ratio = np.where(active, self.wanted * self.sums[0] / np.maximum(self.sums[1], 1e-150), 1)
         self.sums[[1, 2, 4]] *= ratio
         self.sums[5] *= ratio * ratio
-        self.sums[:, active & (self.distance > 0.3)] = 0
+        # Later on, a long move means a rare, large term, and discarding those would bias the limit.
+        longest = np.where(self.sums[7] <= 4 * _SHARE, 0.3, 1.5)
+        self.sums[:, active & (self.distance > longest)] = 0
         self.cut = np.where(active, self.cut * np.exp(step), self.cut)
+
+    def relocate(self, effective: Array, active: Array) -> None:
+        """Move poor proposals toward their weighted means, and discard the points they gave."""
+        poor = (
+            active & (effective < _POOR * self.sums[7]) & (self.sums[7] <= _PILOT) & (effective > 0)
+        )
+        mean = self.moments / np.maximum(self.sums[0], 1e-150)
+        trust = effective / (effective + 0.5 * len(mean))
+        step = trust * (mean - self.plan.centre[:, None] - self.shift)
+        self.shift[int(not self.joint) :, poor] += step[int(not self.joint) :, poor]
+        self.sums[:, poor], self.log_unit[poor] = 0, np.nan
 
     def solve(self, precision: float, truth: float | None, tick: Any) -> tuple[Array, Array]:
         """Limits and errors; NaN where the weights were not good enough.
@@ -214,7 +232,7 @@ class Batch:
         if truth is not None:
             self.cut[:] = truth
         shares, limit, error = np.ones(self.count, int), *np.full((2, self.count), np.nan)
-        for _ in range(40):
+        for round_ in range(40):
             active = shares > 0
             if not active.any():
                 break
@@ -239,11 +257,14 @@ class Batch:
                 needed = np.minimum(needed, 2 * drawn)
             self.move(step, active)
             done &= active
+            if round_ < 6:
+                self.relocate(effective, active & ~done)
+            self.moments[:, self.sums[7] == 0] = 0
             limit[done], error[done] = self.cut[done], (spread * self.cut)[done]
             more = np.where(
                 self.sums[7] > 0,
                 np.clip(np.ceil(needed - drawn), 1, 8 * drawn),
-                1 + (drawn > 1) * drawn // 2,
+                np.clip(drawn, 1, 4),
             )
             shares = np.where(active & ~done & (drawn < _MOST_SHARES), more, 0).astype(int)
         return limit, error
