@@ -66,7 +66,7 @@ def _pyhf_density(name):
     return log_density
 
 
-def nuts(name, seconds, warm_up=300, seed=0):
+def nuts(name, seconds, warm_up=150, seed=0):
     """NumPyro's NUTS under the flat prior; returns a `Chain` for it and for the correlated one.
 
     It gets every help short of our sampler: bounded coordinates, starts inside the posterior, and

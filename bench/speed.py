@@ -14,6 +14,8 @@ from bench.timing import header, row, timed
 
 LARGE_WORKSPACES = ("sbottom_A", "sbottom_C", "3L_RJ", "1Lbb", "ttbar", "agc", "ewkinos")
 CARDS = ("realistic", "hww012j", "comb_hww", "htt_tt", "comb_htt", "comb_hww_cnt")
+# Run to this precision, with the time scaled up to 0.1 %. That overstates the warm-up.
+EXTRAPOLATED = {"ewkinos": 0.0025}
 CROSS_CHECKS = ("all_modifiers", "abcd", "signal_region", "largeYields", "part4")
 
 
@@ -21,9 +23,10 @@ def ours(name, seeds, seconds):
     """The median T, the method, and the spread of the limits over as many seeds as time allows."""
     model, times, found = models.load(name), [], []
     jl.upper_limit(model, prior="flat")
+    precision = EXTRAPOLATED.get(name, 0.001)
     for seed in range(seeds):
-        spent, limit = timed(jl.upper_limit, model, prior="flat", precision=0.001, seed=seed)
-        times.append(spent)
+        spent, limit = timed(jl.upper_limit, model, prior="flat", precision=precision, seed=seed)
+        times.append(spent * (precision / 0.001) ** 2)
         found.append(limit)
         if sum(times) > seconds:
             break

@@ -74,7 +74,7 @@ def test_patchset_for_another_workspace_is_refused():
 def test_scan_points_agree_with_single_limits():
     folder = CORPUS / "pyhf/atlas_3L_RJ"
     points = jl.load_patchset(
-        folder / "BkgOnly.json", folder / "patchset.json", points=["250,50", "ERJR_350_0"]
+        folder / "BkgOnly.json", folder / "patchset.json", points=["250,50", "ERJR_500p0_0p0"]
     )
     for point in jl.scan(points, seed=SEED).points:
         assert agrees(jl.upper_limit(points[point.name], seed=SEED + 1), point.limit, point.error)

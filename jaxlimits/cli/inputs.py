@@ -229,14 +229,19 @@ def cross_sections(path: str, names: Iterable[Any]) -> dict[Any, float]:
             if not cells or cells[0].startswith("#"):
                 continue
             place = f"{path}, line {rows.line_num}"
-            if len(cells) != 2 or ";" in "".join(cells):
+            separated = re.search(r"[;\t]\s*[\d.]", ",".join(cells))
+            if (
+                not table
+                and not separated
+                and not any(re.match(r"[-+]?\.?\d", c) for c in cells[1:])
+            ):
+                continue  # a title or a header
+            if len(cells) != 2 or separated:
                 raise JaxlimitsError(
                     f"{place}: expected POINT,CROSS_SECTION, with a comma between and a "
                     "decimal point"
                 )
-            key, value = map(patches.number_or_text, cells)
-            if not table and isinstance(value, str) and not re.match(r"[-+.\d]", value):
-                continue
+            key = patches.number_or_text(cells[0])
             if key in table:
                 raise JaxlimitsError(f"{place}: {cells[0]} appears twice")
             table[key] = number(cells[1], place)

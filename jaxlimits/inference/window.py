@@ -121,7 +121,7 @@ def concave_window(conditional: Conditional, guess: Array, depth: Array, dtype: 
     most = jnp.maximum(jnp.minimum(most, jnp.minimum(weighting.cutoff, 1e200) / unit), least)
     power = weighting.moment - weighting.gamma
     # As much of σ^power as the events without background can keep concave.
-    tame = frozen(jnp.maximum(power, -weighting.lone_events))
+    tame = frozen(jnp.maximum(power, -0.999 * weighting.lone_events))
     low, high = frozen((least, most))
     found = _peak(frozen(bins), tame, low, high, frozen(guess))
     peak, room = found.sigma, high - found.sigma
@@ -149,7 +149,8 @@ def concave_window(conditional: Conditional, guess: Array, depth: Array, dtype: 
     lower = jnp.where(to_least, least, peak - below)
     upper = jnp.where(above >= room, most, peak + above)
     middle = jnp.clip(peak, 0.75 * lower + 0.25 * upper, 0.25 * lower + 0.75 * upper)
-    log_peak = jnp.where(high > low, conditional.log_density(peak), -jnp.inf)
+    # Past 1e120 the curvature underflows. Only an acceptance with no prior mass puts σ there.
+    log_peak = jnp.where((high > low) & (guess < 1e120), conditional.log_density(peak), -jnp.inf)
 
     def relative(sigma: Array) -> Array:
         prior = power * jnp.log(
