@@ -155,9 +155,8 @@ def nuts(name, seconds, warm_up=150, seed=0):
     vectors = np.repeat(model.vector({})[:, None], x[..., 0].size, axis=1)
     vectors[[model.rows[name] for name in names]] = x.reshape(-1, len(names)).T
     vectors[-1] = 1
-    acceptance = np.asarray(
-        jax.jit(lambda v: model.likelihood.yields(v).signal.sum(axis=0))(vectors)
-    )
+    signal = jax.jit(lambda yields, x: yields(x).signal.sum(axis=0))
+    acceptance = np.asarray(signal(model.likelihood.yields, vectors))
     return flat, Chain(*quantile(x[..., 0], np.maximum(acceptance, 0).reshape(x.shape[:2])), spent)
 
 

@@ -24,6 +24,9 @@ if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
     )
     os.sched_setaffinity(0, cores[number % len(cores) :: count])
 
+thorough = pytest.mark.skipif(
+    not os.environ.get("JAXLIMITS_THOROUGH"), reason="slow; set JAXLIMITS_THOROUGH=1"
+)
 needs_corpus = pytest.mark.skipif(
     not CORPUS.is_dir(), reason="the corpus is not beside the checkout"
 )

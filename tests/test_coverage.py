@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from conftest import SEED
+from conftest import SEED, thorough
 from scipy import special, stats
 from test_note import matching, poisson
 
@@ -132,6 +132,7 @@ def test_expected_limits_for_one_bin():
     )
 
 
+@thorough
 def test_toy_limits_agree_with_the_exact_sum():
     exact = jl.expected_limit(hard_models.large_deficit(), signal=5)
     found = jl.expected_limit(hard_models.large_deficit(10), signal=5, toys=3000, seed=SEED)

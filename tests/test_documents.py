@@ -1,12 +1,12 @@
 """The manual's examples and the notebooks run as written."""
 
-import os
 import re
 import shlex
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from conftest import thorough
 
 import jaxlimits as jl
 from jaxlimits.cli.main import commands
@@ -14,9 +14,7 @@ from jaxlimits.cli.main import commands
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
-pytestmark = pytest.mark.skipif(
-    not os.environ.get("JAXLIMITS_DOCUMENTS"), reason="set JAXLIMITS_DOCUMENTS=1 to run them"
-)
+pytestmark = thorough
 
 
 def blocks(page, language):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from conftest import SEED, agrees
+from conftest import SEED, agrees, thorough
 from scipy import stats
 
 import jaxlimits as jl
@@ -21,6 +21,7 @@ HARD = {
 
 @pytest.mark.parametrize("method", ["importance", "hmc"])
 @pytest.mark.parametrize("name", HARD)
+@thorough
 def test_errors_are_calibrated(name, method):
     make, pieces = HARD[name]
     truth, model, pulls = jl.upper_limit(make(), method="quadrature").value, make(*pieces), []

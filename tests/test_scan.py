@@ -8,7 +8,7 @@ import tarfile
 
 import numpy as np
 import pytest
-from conftest import SEED, agrees
+from conftest import SEED, agrees, thorough
 
 import jaxlimits as jl
 from jaxlimits.model.sharing import aligned
@@ -94,6 +94,7 @@ def test_hepdata_submission_is_valid(tmp_path, points):
     ]
 
 
+@thorough
 def test_dask_cluster_survives_a_killed_worker(points):
     from distributed import Client, LocalCluster
 
@@ -118,6 +119,7 @@ def test_dask_cluster_survives_a_killed_worker(points):
     assert np.array_equal(*toys)
 
 
+@thorough
 def test_several_devices_give_the_same_answer(card):
     code = (
         "import json, jax; jax.config.update('jax_num_cpu_devices', 4); import jaxlimits as jl;"
@@ -139,6 +141,7 @@ def test_several_devices_give_the_same_answer(card):
     )
 
 
+@thorough
 def test_points_of_different_structure_share_their_programs(card, compilations):
     def variant(*extra):
         muon = card.channels[1]

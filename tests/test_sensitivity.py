@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conftest import CORPUS, SEED, agrees, needs_corpus
+from conftest import CORPUS, SEED, agrees, needs_corpus, thorough
 
 import jaxlimits as jl
 from bench import hard_models
@@ -20,6 +20,7 @@ def test_derivatives_match_thirty_digit_differences(x64):
     assert jax.jacfwd(with_gamma)(at)[1] == pytest.approx(4.118277701, rel=1e-6)
 
 
+@thorough
 def test_transformations_compose(x64):
     at = jnp.array([3.0, 0.2])
     limit = jl.differentiable_limit(counting, at)
@@ -81,6 +82,7 @@ def compare_with_differences(model, samples, expected):
 
 
 @pytest.mark.parametrize("expected", [False, True])
+@thorough
 def test_gradient_of_the_bundled_example(higgs, expected):
     compare_with_differences(higgs, None if expected else ["top", "fakes"], expected)
 
@@ -96,6 +98,7 @@ def test_gradient_of_a_published_model(expected):
     )
 
 
+@thorough
 def test_moving_too_far_is_detected(x64, compilations):
     def build(factor):
         return hard_models.large_deficit(10).with_observed([60]).scaled(factor, ["b"])
@@ -111,6 +114,7 @@ def test_moving_too_far_is_detected(x64, compilations):
     assert not compilations
 
 
+@thorough
 def test_impacts_agree_with_new_runs(higgs):
     found = jl.impacts(higgs, seed=SEED)
     assert found.nuisances[0].name == "signal_theory"
