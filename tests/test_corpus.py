@@ -16,7 +16,17 @@ REFUSED = {
 }
 TUNED = ("sbottom", "3L_RJ", "displaced", "2L0J", "2bin", "histfactory")
 # From NumPyro, by `python -m bench cross-check`.
-NUTS = []
+NUTS = [
+    ("all_modifiers", "flat", 1.626, 0.0097),
+    ("abcd", "flat", 4.891, 0.0099),
+    ("abcd", "correlated", 4.890, 0.0099),
+    ("signal_region", "flat", 4.266, 0.024),
+    ("signal_region", "correlated", 4.115, 0.022),
+    ("largeYields", "flat", 1.172, 0.0021),
+    ("largeYields", "correlated", 1.164, 0.0020),
+    ("part4", "flat", 0.8889, 0.012),
+    ("part4", "correlated", 0.8822, 0.013),
+]
 
 
 @pytest.mark.parametrize("entry", reference("log-densities.json"), ids=entry_id)

@@ -86,19 +86,18 @@ class BaseModel:
             for p in self.parameters.values()
             if not p.fixed and (self._acts(p.name) or p.name in tied)
         ]
+        shared = sum(p.name not in self.bins_of_local for p in live)
+        if shared > MAX_SHARED_PARAMETERS:
+            raise JaxlimitsError(
+                f"{shared:,} nuisances act on several bins; the limit is {MAX_SHARED_PARAMETERS:,}"
+            )
         return tuple(sorted(live, key=lambda p: (p.name in self.bins_of_local, p.name)))
 
     @functools.cached_property
     def local_bins(self) -> Array:
         """The bins of the last sampled nuisances, which need no dense matrix among them."""
         local = self.bins_of_local if len(self.sampled) > DENSE_DIMENSION else {}
-        bins = np.array([local[p.name] for p in self.sampled if p.name in local], int)
-        shared = len(self.sampled) - len(bins)
-        if shared > MAX_SHARED_PARAMETERS:
-            raise JaxlimitsError(
-                f"{shared:,} nuisances act on several bins; the limit is {MAX_SHARED_PARAMETERS:,}"
-            )
-        return bins
+        return np.array([local[p.name] for p in self.sampled if p.name in local], int)
 
     @functools.cached_property
     def _layout(self) -> tuple[space.Space, dict[str, int]]:
