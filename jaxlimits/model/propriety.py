@@ -214,21 +214,11 @@ def _refuse_heavy_tail(
         if not any(entry.signal for entry in present):
             for name in set.intersection(*({n for n, _ in e.orders} for e in present)):
                 cost[name] += model.observed[position]
-    at_least, taken = 0.0, set[str]()
-    for cover in sorted(covers, key=lambda cover: (len(cover), sorted(cover))):
-        if not cover & taken:
-            at_least, taken = at_least + min(cost[name] for name in cover), taken | cover
-    if at_least > needed + 1e-9:
+    order, names = _cheapest_cover(covers, cost, needed + 1e-9)
+    if order > needed + 1e-9:
         return
-    from scipy.optimize import linprog
-
-    names = sorted(set().union(*covers))
-    matrix = -np.array([[name in cover for name in names] for cover in covers], float)
-    cheapest = linprog([cost[name] for name in names], matrix, -np.ones(len(covers)))
-    if cheapest.fun > needed + 1e-9:
-        return
-    culprits = ", ".join(repr(n) for n, used in zip(names, cheapest.x, strict=True) if used > 1e-9)
-    power = cheapest.fun + (1 if isinstance(prior, Correlated) else prior.gamma)
+    culprits = ", ".join(map(repr, names))
+    power = order + (1 if isinstance(prior, Correlated) else prior.gamma)
     cause = f"{culprits} can take the signal to zero, so the density falls only as σ^−{power:g}"
     if moment:
         raise ImproperPosteriorError(
@@ -239,6 +229,26 @@ def _refuse_heavy_tail(
         "by a cutoff. Use the correlated prior, or a prior on the acceptance that vanishes at "
         "zero (log-normal, or gamma narrower than 100 %)"
     )
+
+
+def _cheapest_cover(
+    covers: set[frozenset[str]], cost: dict[str, float], enough: float
+) -> tuple[float, list[str]]:
+    """The least Σ cost·t with Σ t ≥ 1 over each cover, or any lower bound above `enough`."""
+    at_least, taken = 0.0, set[str]()
+    for cover in sorted(covers, key=lambda cover: (len(cover), sorted(cover))):
+        if not cover & taken:
+            at_least, taken = at_least + min(cost[name] for name in cover), taken | cover
+    # The usual cases need no linear program, whose import takes half a second.
+    common = sorted(name for name in frozenset.intersection(*covers) if cost[name] <= at_least)
+    if at_least > enough or common:
+        return at_least, common[:1]
+    from scipy.optimize import linprog
+
+    names = sorted(taken.union(*covers))
+    matrix = -np.array([[name in cover for name in names] for cover in covers], float)
+    cheapest = linprog([cost[name] for name in names], matrix, -np.ones(len(covers)))
+    return cheapest.fun, [name for name, t in zip(names, cheapest.x, strict=True) if t > 1e-9]
 
 
 def _without_flat_directions(model: Model, entries: list[_Entry]) -> Model:
