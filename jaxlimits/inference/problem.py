@@ -11,7 +11,7 @@ from jaxlimits.errors import ConvergenceError
 from jaxlimits.inference import measure as rules
 from jaxlimits.inference.measure import Masses, Measurement, Rule, measure, unpacked
 from jaxlimits.inference.target import Target, Weighting
-from jaxlimits.model.base import BaseModel
+from jaxlimits.model.base import DENSE_DIMENSION, BaseModel
 from jaxlimits.model.custom import CustomModel
 from jaxlimits.model.model import Model
 from jaxlimits.model.propriety import examine
@@ -127,7 +127,9 @@ class Problem:
     def batch(self) -> int:
         if self.rule in (rules.EXACT, rules.GENERAL):
             return devices.batch_size(self.width * 16, 64, 256)
-        return devices.batch_size(self.width, 128, 1024)
+        # Importance sampling takes its error from within a batch, so that must stay large.
+        smallest = 16 if self.dimension > DENSE_DIMENSION else 128
+        return devices.batch_size(self.width, smallest, 1024)
 
     def measure_batch(self, position: Array, cuts: Array) -> tuple[Array, Array]:
         """Run the compiled program on exactly `batch` points."""

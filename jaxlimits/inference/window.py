@@ -108,7 +108,9 @@ class _Expansion(NamedTuple):
 
         # One bin at a time keeps the sum in cache, and in a loop that XLA vectorises.
         start = jnp.zeros(sigma.shape, dtype if self.bins.straight else float)
-        value = jax.lax.scan(add, start, (self.bins, self.excess))[0]
+        value = jax.lax.scan(
+            jax.checkpoint(add, prevent_cse=False), start, (self.bins, self.excess)
+        )[0]
         return value + (ratio - 1) * self.slope if self.bins.straight else value
 
 
