@@ -19,7 +19,7 @@ from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.settings import Clock
 from jaxlimits.inference.whitening import Whitening
 from jaxlimits.numerics import devices
-from jaxlimits.numerics.arrays import Array
+from jaxlimits.numerics.arrays import Array, joined
 from jaxlimits.numerics.randomness import new_seed, normals
 
 _WINDOWS = (1, 1, 2, 2, 4, 4, 8, 16, 32, 64, 128, 256)  # in blocks
@@ -119,9 +119,7 @@ class Chains:
         groups = [(start, new_seed(self.generator)) for start in np.hsplit(self.position, _GROUPS)]
         run = functools.partial(_advance_group, self.problem, self.tuning, self.step_size)
         parts = list(devices.pipeline(run, groups))
-        states, accepted = jax.tree.map(
-            lambda *a: np.concatenate(a, axis=-1), *(p[:2] for p in parts)
-        )
+        states, accepted = joined([part[:2] for part in parts])
         block = Block(states, accepted, np.mean([part.step_size for part in parts], axis=0))
         self.position, self.step_size = block.states.position[-1], block.step_size[-1]
         self.mixing.add(block)
@@ -170,6 +168,22 @@ class Chains:
             self.tuning._replace(steps=np.int64(longer)),
         )
 
+    def restart(self, points: Points) -> None:
+        """Start from another method's points, which may reach a region that chains seldom enter.
+
+        A chain that lingers there then shows in the error and in R̂.
+        """
+        position = points.resampled(16 * self.count, self.generator)
+        if self.problem.rule is not None:
+            levels = self.generator.random(position.shape[1])
+            position = self.problem.at_sigma(
+                position, self.problem.conditional_quantiles(position, levels)
+            )
+        found = self.problem.probe(position)
+        odds = self.tuning.tilt.factor(found.sigma) * np.isfinite(found.log_joint)
+        self.position = position[:, self.generator.choice(len(odds), self.count, p=odds / odds.sum())]
+        self.mixing = Mixing(self.position.mean(axis=1))
+
     def _respawn(self, block: Block) -> Array:
         """Restart stuck or stranded chains from healthy ones; return which were healthy."""
         height = block.states.log_density[-1]
@@ -207,9 +221,7 @@ class Chains:
         )
 
     def _tilt(self, sigma: Array) -> Tilt:
-        old = self.tuning.tilt
-        step = (1 + np.tanh((sigma - old.cut[:, None]) / (2 * old.width[:, None]))) / 2
-        weight = 1 / (1 + old.boost @ step)
+        weight = 1 / self.tuning.tilt.factor(sigma)
         upper = self.levels >= 0.5
         tail = np.maximum(np.minimum(self.levels, 1 - self.levels), 0.005)
         inner, cut = (

@@ -17,7 +17,6 @@ from jaxlimits.numerics.arrays import Array
 def run(problem: Problem, levels: Array, settings: Settings) -> Run:
     """Integrate until the quantiles at these levels have the requested precision."""
     clock, method = Clock(settings), settings.method
-    few = problem.dimension <= (2 if problem.concave else 1)
     if method == "quadrature" and problem.dimension > quadrature.MAX_DIMENSION:
         raise JaxlimitsError(
             f"quadrature handles up to {quadrature.MAX_DIMENSION} nuisances, not "
@@ -29,7 +28,7 @@ def run(problem: Problem, levels: Array, settings: Settings) -> Run:
     if (
         method == "quadrature"
         or nothing_to_sample
-        or (method == "auto" and few and not settings.samples)
+        or (method == "auto" and problem.few_nuisances and not settings.samples)
     ):
         try:
             return _by_quadrature(problem.for_quadrature(), levels, settings, clock)

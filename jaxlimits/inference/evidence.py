@@ -91,7 +91,7 @@ def _acceptance(likelihood: Array, x: Array, included: Array) -> Array:
 def _log_integral(problem: Problem, settings: Settings) -> float:
     """ln ∫ q with a normalised signal prior. Chains cannot give it, so they are not used."""
     norm = _log_norm(problem.prior)
-    few = problem.dimension <= (2 if problem.concave else 1)
+    few = problem.few_nuisances
     settings = dataclasses.replace(
         settings, method="auto" if few else "importance", samples=None if few else 2**16
     )

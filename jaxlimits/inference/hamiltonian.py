@@ -7,8 +7,10 @@ import jax.numpy as jnp
 
 from jaxlimits.inference.target import Target
 from jaxlimits.inference.whitening import Whitening
-from jaxlimits.numerics.arrays import Array, total
+from jaxlimits.numerics.arrays import Array, namespace, total
+from jaxlimits.numerics.devices import program
 from jaxlimits.numerics.randomness import log_uniform
+from jaxlimits.numerics.special import log
 
 BLOCK = 8  # trajectories in one call
 _ACCEPTANCE = 0.8
@@ -22,9 +24,11 @@ class Tilt(NamedTuple):
     width: Array  # negative for a lower tail
     boost: Array
 
-    def log_factor(self, sigma: Array) -> Array:
-        step = jax.nn.sigmoid((sigma - self.cut[:, None]) / self.width[:, None])
-        return jnp.log(1 + total(self.boost[:, None] * step))
+    def factor(self, sigma: Array) -> Array:
+        """Cuts and widths are [level], or [level, chain]."""
+        cut, width = (array.reshape(len(array), -1) for array in (self.cut, self.width))
+        step = (1 + namespace(sigma).tanh((sigma - cut) / (2 * width))) / 2
+        return 1 + (self.boost[:, None] * step).sum(axis=0)
 
 
 class Tuning(NamedTuple):
@@ -50,7 +54,7 @@ class Block(NamedTuple):
     step_size: Array
 
 
-@jax.jit
+@program
 def advance(
     target: Target, tuning: Tuning, start: Array, step_size: Array, normals: Array
 ) -> Block:
@@ -65,7 +69,7 @@ def advance(
 
     def log_density(position: Array) -> tuple[Array, tuple[Array, Array]]:
         value, sigma = target.log_joint(position)
-        value += tuning.tilt.log_factor(sigma)
+        value += log(tuning.tilt.factor(sigma))
         return value.sum(), (value, sigma)
 
     def move(carry: tuple[State, Array], index: Array) -> tuple[tuple[State, Array], Block]:

@@ -12,12 +12,13 @@ from jaxlimits.inference.proposal import Proposal, draw
 from jaxlimits.inference.tally import Tally
 from jaxlimits.inference.tuning import Training, matched, tuned
 from jaxlimits.numerics import devices
-from jaxlimits.numerics.arrays import Array
+from jaxlimits.numerics.arrays import Array, joined
 from jaxlimits.numerics.randomness import new_seed
 from jaxlimits.numerics.special import log_sum_exp
 
 _CHAIN_WORTH = 0.5  # of an independent draw
 _MAX_UNSEEN_VARIANCE = 3.0
+_TRAINING = 6144
 
 
 def _square(wide: Array) -> Array:
@@ -56,9 +57,7 @@ class Sampler:
         That bounds the weights: where the proposal seldom goes, the chains stand in for it.
         """
         shares = _CHAIN_WORTH * len(chains.weight), len(draws.weight)
-        both = Training(
-            *(np.concatenate(pair, axis=-1) for pair in zip(chains, draws, strict=True))
-        )
+        both = joined([chains, draws])
         ratio = np.exp(
             np.clip(
                 self.proposal.log_density(chains.position) - chains.log_density + log_mass,
@@ -72,7 +71,7 @@ class Sampler:
         )
         weight[: len(chains.weight)] *= chains.weight * len(chains.weight)
         weight *= both.weight > 0
-        return both._replace(weight=weight / weight.sum())
+        return both._replace(weight=weight / weight.sum()).thinned(_TRAINING, self.generator)
 
     def rematch(self, training: Training) -> None:
         self.proposal = matched(

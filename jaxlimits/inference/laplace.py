@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlimits.errors import ConvergenceError
+from jaxlimits.inference.measure import Measurement
 from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.whitening import Whitening
 from jaxlimits.model.binned import poisson
@@ -27,11 +28,10 @@ class Mode(NamedTuple):
     sigma: float
 
 
-def _objective(problem: Problem, position: Array) -> tuple[Array, Array, Array]:
-    """The smoothed log density, the part of it outside the likelihood, and the bin means."""
-    found = problem.probe(position)
+def _objective(problem: Problem, found: Measurement) -> tuple[Array, Array]:
+    """The smoothed log density, and the part of it outside the likelihood."""
     if found.means is None:
-        return found.log_joint, found.log_joint, None
+        return found.log_joint, found.log_joint
     counts = problem.model.likelihood.counts
     with np.errstate(all="ignore"):
         rest = found.log_joint - poisson(counts, found.means)
@@ -39,7 +39,7 @@ def _objective(problem: Problem, position: Array) -> tuple[Array, Array, Array]:
         value = rest + poisson(
             np.where(live, np.maximum(counts, _PSEUDO_COUNT), counts), found.means
         )
-    return np.nan_to_num(value, nan=-np.inf, neginf=-np.inf), rest, found.means
+    return np.nan_to_num(value, nan=-np.inf, neginf=-np.inf), rest
 
 
 def _gauss_newton(problem: Problem, position: Array, hold_sigma: bool) -> tuple[Array, Whitening]:
@@ -53,7 +53,8 @@ def _gauss_newton(problem: Problem, position: Array, hold_sigma: bool) -> tuple[
     moves = np.zeros((len(position), shared + colour.max(initial=-1) + 1))
     moves[np.arange(len(position)), np.concatenate([np.arange(shared), shared + colour])] = _STEP
     probes = position[:, None] + np.concatenate([0 * moves[:, :1], moves, -moves], axis=1)
-    _, rest, means = _objective(problem, probes)
+    found = problem.probe(probes)
+    rest, means = _objective(problem, found)[1], found.means
     up, down = slice(1, 1 + moves.shape[1]), slice(1 + moves.shape[1], None)
     with np.errstate(all="ignore"):
         jacobian = np.nan_to_num((means[:, up] - means[:, down]) / (2 * _STEP), posinf=0, neginf=0)
@@ -94,7 +95,7 @@ def _newton(problem: Problem, position: Array, hold_sigma: bool) -> tuple[Array,
     hessian, gradient = np.zeros_like(moves), np.zeros(len(position))
     for i, move in enumerate(moves):
         probes = [(position + a * move)[:, None] + b * moves for a, b in signs]
-        values = _objective(problem, np.hstack(probes))[0].reshape(4, -1)
+        values = _objective(problem, problem.probe(np.hstack(probes)))[0].reshape(4, -1)
         with np.errstate(invalid="ignore"):
             hessian[i] = -(signs.prod(axis=1) @ values) / (20 * _STEP) ** 2
             gradient[i] = (values[0, i] - values[3, i]) / (40 * _STEP)
@@ -109,22 +110,32 @@ def _inverse_root(hessian: Array, hold_sigma: bool, least: float) -> Array:
     return vectors / np.sqrt(np.maximum(np.abs(values), least))
 
 
-def climb(problem: Problem, position: Array, hold_sigma: bool = False) -> Mode:
-    """Damped Newton steps from a position where the posterior is not zero."""
+def climb(
+    problem: Problem, position: Array, hold_sigma: bool = False, floor: float = -np.inf
+) -> Mode:
+    """Damped Newton steps from a position where the posterior is not zero.
+
+    They end early if the mass is sure to stay below `floor`.
+    """
     curvature = _gauss_newton if isinstance(problem.model, Model) else _newton
     for _ in range(100):
         gradient, whitening = curvature(problem, position, hold_sigma)
-        step = whitening.push(whitening.pull(gradient[:, None]))
+        force = whitening.pull(gradient[:, None])
+        step = whitening.push(force)
         step *= min(1, 5 / max(np.abs(step).max(), 1e-300))
         trials = position[:, None] + step * _TRIALS
-        values = _objective(problem, trials)[0]
+        found = problem.probe(trials)
+        values = _objective(problem, found)[0]
         best = int(np.argmax(values))
         position = trials[:, best]
+        log_mass = float(values[best] + whitening.log_volume())
         if not values[best] > values[-1] + 0.03:
             break
+        expected_gain = max(values[best] - values[-1], (force**2).sum() / 2)
+        if log_mass + 5 * expected_gain + 5 < floor:
+            break
     whitening = Whitening(position, whitening.dense, whitening.diagonal)
-    sigma = float(problem.probe(position[:, None]).sigma[0])
-    return Mode(whitening, float(values[best] + whitening.log_volume()), sigma)
+    return Mode(whitening, log_mass, float(found.sigma[best]))
 
 
 def feasible_start(problem: Problem) -> Array:
@@ -136,7 +147,7 @@ def feasible_start(problem: Problem) -> Array:
         count = len(u) * (8 if spread else 1)
         nuisances = spread * generator.standard_normal((problem.dimension, count))
         trials = np.vstack([np.resize(u, count), nuisances])
-        values = _objective(problem, trials)[0]
+        values = _objective(problem, problem.probe(trials))[0]
         if np.isfinite(values.max()):
             return trials[:, np.argmax(values)]
     raise ConvergenceError(
@@ -159,3 +170,15 @@ def find_mode(problem: Problem) -> tuple[Problem, Mode]:
     else:
         mode = climb(problem, position)
     return problem, mode
+
+
+def bent(problem: Problem, mode: Mode) -> Problem:
+    """The problem with its free factors' coordinates fitted to the mode, which stays in place."""
+    bend, whitening = problem.chart["bend"], mode.whitening
+    if not len(bend.index):
+        return problem
+    index = 1 + bend.index
+    axes = (np.arange(len(whitening.mean))[:, None] == index).astype(float)
+    marginal = np.linalg.norm(whitening.pull(axes), axis=0)
+    conditional = 1 / np.linalg.norm(whitening.whiten(whitening.mean[:, None] + axes), axis=0)
+    return problem.changed(bend=bend.fitted(whitening.mean[index], marginal, conditional))

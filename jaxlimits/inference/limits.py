@@ -60,7 +60,7 @@ def upper_limit(
     settings = {"precision": precision, "seed": seed, "method": method, "budget": budget}
     level = checked_level(level)
     return posterior(
-        model, level=level, prior=prior, samples=samples, progress=progress, **settings
+        model, level=level, prior=prior, samples=samples, progress=progress, keep=2**14, **settings
     ).limit(level)
 
 

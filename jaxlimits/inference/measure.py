@@ -1,6 +1,5 @@
 """The integral over σ at each nuisance point: the one program that every method runs."""
 
-import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ import numpy as np
 from jaxlimits.inference.target import Conditional, Target
 from jaxlimits.inference.window import Window, concave_window, searched_window
 from jaxlimits.numerics.arrays import Array
+from jaxlimits.numerics.devices import program
 from jaxlimits.numerics.rules import gauss_legendre, tanh_sinh
 
 
@@ -86,7 +86,7 @@ def split(window: Window, cuts: Array, rule: Rule, root: Array) -> Masses:
     sigma = jnp.maximum(jnp.concatenate([sigma, at_cuts[:, None]], axis=1), 1e-140)
     values = window.relative(sigma.reshape(-1, sigma.shape[-1])).reshape(sigma.shape)
     terms = jnp.exp(values[:, :-1] + log_weight)
-    panels = jnp.where(stop > start, jnp.einsum("pnx,n->px", terms, np.ones(rule.order)), 0)
+    panels = jnp.where(stop > start, sum(terms[:, node] for node in range(rule.order)) if rule.gauss else terms.sum(axis=1), 0)
     found = jnp.isfinite(window.log_peak) & (panels[0] + panels[1] != 0)
     mass = jnp.where(found, panels[0] + panels[1], 1)
     tail = jnp.where(found, panels[2:] / mass, 0)
@@ -114,8 +114,7 @@ def integrate(
     return split(window, cuts, rule, jnp.maximum(2, 1 / order))
 
 
-@functools.partial(jax.jit, static_argnames="rule")
-def measure(
+def measured(
     target: Target, position: Array, cuts: Array, rule: Rule | None, depth: Array
 ) -> tuple[Array, Array]:
     """The posterior at position = (u, z) and its integral over σ, for `unpacked`; and the means.
@@ -138,6 +137,9 @@ def measure(
     return jnp.vstack([sigma, log_joint, masses]), conditional.likelihood.means(
         sigma
     ) if binned else None
+
+
+measure = program(measured, ["rule"])
 
 
 def unpacked(packed: Array, means: Array = None) -> Measurement:

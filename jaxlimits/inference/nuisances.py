@@ -34,7 +34,7 @@ def densities(
     if len(set(names)) != len(names) or len(names) not in (1, 2):
         raise JaxlimitsError("give one nuisance, or two different ones")
     index = [known.index(name) for name in names]
-    priors, z = [sampled[i].prior for i in index], position[1:][index]
+    priors, z = [sampled[i].prior for i in index], points.problem.coordinates(position)[index]
     if grids is None:
         grids = []
         for prior, row in zip(priors, z, strict=True):
@@ -115,10 +115,11 @@ def _smoothed(z: Array, weight: Array, at: list[Array]) -> Array:
     return kernels[0] @ weight if len(z) == 1 else (kernels[0] * weight) @ kernels[1].T
 
 
-def piled_up(points: Points, position: Array, weight: Array) -> list[str]:
+def piled_up(points: Points, cuts: Array) -> list[str]:
     """A note for each free factor whose posterior is cut off by a range other than zero."""
-    notes = []
-    for parameter, z in zip(points.problem.model.sampled, position[1:], strict=True):
+    notes, weight = [], points.weights(points.measure(cuts))
+    coordinates = points.problem.coordinates(points.position)
+    for parameter, z in zip(points.problem.model.sampled, coordinates, strict=True):
         if parameter.free and parameter.name not in points.problem.artificially_bounded:
             x = parameter.prior.chart(z)[0]
             reach = 0.25 * np.sqrt(weight @ (x - weight @ x) ** 2)

@@ -107,7 +107,7 @@ class Posterior:
         if model.constraint is not None:
             notes.append(f"the file's constraint on {model.poi.name!r} stays in the likelihood")
         if any(p.free and np.isfinite(p.prior.upper) | (p.prior.lower != 0) for p in model.sampled):
-            notes += nuisances.piled_up(self.points, *self._weighted)
+            notes += nuisances.piled_up(self.points.first(4096), self.run.quantiles.values)
         return {
             "level": float(level),
             "poi": model.poi.name,

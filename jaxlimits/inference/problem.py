@@ -5,10 +5,12 @@ import dataclasses
 import functools
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxlimits.errors import ConvergenceError
 from jaxlimits.inference import measure as rules
+from jaxlimits.inference.bend import Bend
 from jaxlimits.inference.measure import Masses, Measurement, Rule, measure, unpacked
 from jaxlimits.inference.target import Target, Weighting
 from jaxlimits.model.base import DENSE_DIMENSION, BaseModel
@@ -44,7 +46,9 @@ class Problem:
         scale, follows, typical = self._first_scale()
         ceiling = weighting.cutoff if weighting.correlated == follows else np.inf
         numbers = np.float64(scale), np.bool_(follows), np.float64(ceiling), np.float64(typical)
-        self.target = devices.resident(Target(self.model.likelihood, self.weighting, *numbers))
+        self.target = devices.resident(
+            Target(self.model.likelihood, self.weighting, *numbers, Bend.straight(self.model))
+        )
 
     def _first_scale(self) -> tuple[float, bool, float]:
         """A rough μ_S, or a rough σ where μ_S is not a useful coordinate; and a typical σ."""
@@ -60,14 +64,12 @@ class Problem:
         cutoff = weighting.cutoff * (1 if weighting.correlated else acceptance)
         return min(sigma * acceptance, cutoff / 2), True, sigma
 
-    def changed(self, rule: Rule | None = None, **numbers: float | bool) -> "Problem":
+    def changed(self, rule: Rule | None = None, **numbers: float | bool | Bend) -> "Problem":
         """A copy with another rule, or other numbers in the target."""
         problem = copy.copy(self)
         problem.__dict__.pop("draft", None)
         problem.rule = rule or self.rule
-        leaves: dict[str, Any] = devices.resident(
-            {name: np.asarray(value) for name, value in numbers.items()}
-        )
+        leaves: dict[str, Any] = devices.resident(jax.tree.map(np.asarray, numbers))
         problem.target = dataclasses.replace(self.target, **leaves)
         return problem
 
@@ -100,11 +102,14 @@ class Problem:
 
     @property
     def chart(self) -> dict[str, Any]:
-        """The numbers that define u, for `changed`."""
-        return {
-            name: np.asarray(getattr(self.target, name))
-            for name in ("scale", "follows", "ceiling", "typical")
-        }
+        """The numbers that define a position, for `changed`."""
+        names = ("scale", "follows", "ceiling", "typical", "bend")
+        return jax.device_get({name: getattr(self.target, name) for name in names})
+
+    @property
+    def few_nuisances(self) -> bool:
+        """Whether quadrature is quicker than sampling."""
+        return self.dimension <= (2 if self.concave else 1)
 
     @functools.cached_property
     def draft(self) -> Target:
@@ -129,7 +134,7 @@ class Problem:
             return devices.batch_size(self.width * 16, 64, 256)
         # Importance sampling takes its error from within a batch, so that must stay large.
         smallest = 16 if self.dimension > DENSE_DIMENSION else 128
-        return devices.batch_size(self.width, smallest, 1024)
+        return devices.batch_size(self.width, smallest, 1024 if self.width < 100 else 512)
 
     def measure_batch(self, position: Array, cuts: Array) -> tuple[Array, Array]:
         """Run the compiled program on exactly `batch` points."""
@@ -185,15 +190,24 @@ class Problem:
             sigma = np.where((newton >= low) & (newton <= high), newton, (low + high) / 2)
         return sigma
 
+    def at_sigma(self, position: Array, sigma: Array) -> Array:
+        """The positions moved to about these values of σ: closely, unless near 0 or a cutoff."""
+        centred = np.vstack([0 * sigma, position[1:]])
+        return np.vstack([3 * (np.cbrt(sigma / self.probe(centred).sigma) - 1), position[1:]])
+
     def means_at(self, position: Array, sigma: Array) -> Array:
         """The bin means at the nuisances of some positions, and at the given σ for each."""
         fixed = self.changed(scale=float(sigma.min()), follows=False, ceiling=np.inf)
         u = 3 * (np.cbrt(sigma / sigma.min()) - 1)
         return fixed.probe(np.vstack([u, position[1:]])).means
 
+    def coordinates(self, position: Array) -> Array:
+        """The nuisances' coordinates in their priors' own charts."""
+        return self.chart["bend"](position[1:])[0]
+
     def values(self, position: Array) -> Array:
         """The parameters' values at some positions, in the order of `model.rows`."""
-        return self.model.likelihood.space.unfold(position[1:])[0]
+        return self.model.likelihood.space.unfold(self.coordinates(position))[0]
 
 
 def rough_sigma(model: BaseModel, included: Array = None) -> tuple[float, float]:

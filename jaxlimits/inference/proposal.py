@@ -4,11 +4,11 @@ import functools
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxlimits.numerics.arrays import Array, matmul, namespace, total
+from jaxlimits.numerics.devices import program
 from jaxlimits.numerics.randomness import log_uniform, normals
 
 MIN_DOF, MAX_DOF = 4.0, 300.0
@@ -77,7 +77,7 @@ def draw(proposal: Proposal, seed: Array, count: int, joint: bool) -> tuple[Arra
     return _transform(proposal, noise, joint)
 
 
-@functools.partial(jax.jit, static_argnames="joint")
+@functools.partial(program, static=["joint"])
 def _transform(proposal: Proposal, noise: Array, joint: bool) -> tuple[Array, Array]:
     size, dof = proposal.location.shape[1], proposal.dof
     noise = jnp.stack([noise, noise] if joint else jnp.split(noise, 2, axis=1)).astype(float)

@@ -9,17 +9,16 @@ from jaxlimits.errors import ConvergenceError
 from jaxlimits.inference import cost
 from jaxlimits.inference.chains import Chains
 from jaxlimits.inference.importance import Sampler
-from jaxlimits.inference.laplace import Mode
+from jaxlimits.inference.laplace import Mode, bent
 from jaxlimits.inference.points import Points, Quantiles
 from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.settings import Clock, Settings
 from jaxlimits.inference.stream import LEAST_DRAWS, Stream
-from jaxlimits.inference.tuning import Training
 from jaxlimits.model.base import DENSE_DIMENSION
-from jaxlimits.numerics.arrays import Array
+from jaxlimits.numerics.arrays import Array, joined
 
-_ROUNDS = 2  # of tuning, after the first
-_TRIAL = 8192
+_ROUNDS, _MOST_ROUNDS = 2, 4  # of tuning after the first: to settle doubts, and to save time
+_TRIAL, _KEPT_TRIAL = 8192, 2**17
 _HOPELESS = 0.01  # a predicted effective share of the sample
 
 
@@ -40,6 +39,7 @@ class MonteCarlo:
     def __init__(
         self, problem: Problem, mode: Mode, levels: Array, settings: Settings, clock: Clock
     ) -> None:
+        problem = bent(problem, mode)
         self.problem, self.levels, self.settings, self.clock = problem, levels, settings, clock
         for_chains, for_sampler = np.random.default_rng(settings.seed).spawn(2)
         self.chains = Chains(problem, mode, levels, for_chains, clock)
@@ -50,8 +50,9 @@ class MonteCarlo:
         points, _ = self.chains.weighted(blocks, np.asarray(guess))
         self.start = points.quantiles(levels, np.asarray(guess), 0.03)
         self.warm = points, points.measure(self.start.values)
-        self.pilot = Stream(self.chains.draws, self.chains.count, levels, self.start, False, clock)
+        self.pilot = self._chain_stream()
         self.pilot.add(LEAST_DRAWS // 2)
+        self.restarted = False
 
     def run(self) -> Run:
         method = self.settings.method
@@ -102,15 +103,14 @@ class MonteCarlo:
         if (share := sampler.efficiency_on(audit)) < _HOPELESS:
             return f"no Student-t fits the posterior (predicted efficiency {share:.1g})"
         sampler.tune(training)
-        trial = self._stream()
+        trial = self._stream(self.start, _KEPT_TRIAL)
         trial.add(self.trial_size)
-        chains = Training(
-            *(np.concatenate(pair, axis=-1) for pair in zip(training, audit, strict=True))
-        )
+        chains = joined([training, audit])
         chains = chains._replace(weight=chains.weight / 2)
-        for _ in range(_ROUNDS):
-            size, doubtful = trial.tally.count, sampler.complaint(trial.tally, audit)
-            if trial.needed(precision) < 8 * size and not doubtful:
+        for round_ in range(_MOST_ROUNDS):
+            size = trial.tally.count
+            doubtful = round_ < _ROUNDS and sampler.complaint(trial.tally, audit)
+            if trial.needed(precision) < 12 * size and not doubtful:
                 break
             if not forced and self._chains_are_faster(trial, 8.0):
                 break
@@ -124,7 +124,7 @@ class MonteCarlo:
             # Judged on the same points, since a trial that missed a rare region looks better.
             if sampler.variance_on(fresh) > sampler.variance_on(fresh, before):
                 sampler.proposal = before
-            trial = self._stream(trial.quantiles())
+            trial = self._stream(trial.quantiles(), _KEPT_TRIAL)
             trial.add(2 * size)
         return trial
 
@@ -138,12 +138,13 @@ class MonteCarlo:
             return "the chains reach the precision sooner"
         if (
             not forced
+            and not self._fits_well(trial)
             and max(trial.tally.pareto_k()) > 0.8
             and (failure := sampler.complaint(trial.tally, audit))
         ):
             return failure
         # Draws that chose or tuned the proposal never enter the estimate.
-        stream = self._stream(trial.quantiles())
+        stream = self._stream(trial.quantiles(), self.settings.keep)
 
         name = "joint" if sampler.joint else "importance"
         planned = max(trial.needed(precision), self.trial_size)
@@ -154,7 +155,10 @@ class MonteCarlo:
             )
             return sampler.complaint(stream.tally, audit, strict) or self._disagreement(stream)
 
-        if failure := stream.finish(name, planned, complaint, 32 if forced else 4):
+        patience = 32 if forced or self._fits_well(trial) else 4
+        if failure := stream.finish(name, planned, complaint, patience):
+            if self._fits_well(stream):
+                self._restart_chains(stream)
             return failure
         extra = {"degrees_of_freedom": sampler.proposal.dof.tolist(), "tuning": sampler.history}
         reason = "it was asked for" if forced else "its weights passed the audit against the chains"
@@ -162,16 +166,21 @@ class MonteCarlo:
             stream.points(), stream.quantiles(), name, reason, stream.tally.diagnostics() | extra
         )
 
-    def _stream(self, start: Quantiles | None = None) -> Stream:
+    def _stream(self, start: Quantiles, keep: float) -> Stream:
         sampler = self.sampler
         return Stream(
-            sampler.draws,
-            sampler.units,
-            self.levels,
-            start or self.start,
-            sampler.joint,
-            self.clock,
+            sampler.draws, sampler.units, self.levels, start, sampler.joint, self.clock, keep
         )
+
+    def _chain_stream(self) -> Stream:
+        chains, keep = self.chains, self.settings.keep
+        return Stream(chains.draws, chains.count, self.levels, self.start, False, self.clock, keep)
+
+    def _restart_chains(self, stream: Stream) -> None:
+        self.chains.restart(stream.points())
+        self.restarted = True
+        self.pilot = self._chain_stream()
+        self.pilot.add(LEAST_DRAWS)
 
     @staticmethod
     def _fits_well(stream: Stream) -> bool:
@@ -179,6 +188,9 @@ class MonteCarlo:
         return stream.tally.effective_size > 0.1 * stream.tally.count
 
     def _chains_are_faster(self, trial: Stream, margin: float) -> bool:
+        # If a proposal fits, its variance comes from a rare region that the pilot has yet to see.
+        if self._fits_well(trial):
+            return False
         precision, steps = self.settings.precision, int(self.chains.tuning.steps)
         chains = max(self.pilot.needed(precision), 2 * LEAST_DRAWS) * cost.chain_draw(
             self.problem, steps
@@ -186,8 +198,14 @@ class MonteCarlo:
         return margin * chains < trial.needed(precision) * cost.importance_draw(self.problem)
 
     def _disagreement(self, stream: Stream) -> str | None:
+        if self._pull(stream) > 4 and self._fits_well(stream) and not self.restarted:
+            self._restart_chains(stream)
+        pull = self._pull(stream)
+        return f"it differs from the chains by {pull:.1f} σ" if pull > 5 else None
+
+    def _pull(self, stream: Stream) -> float:
         ours, theirs = stream.quantiles(), self.pilot.quantiles()
         pull = np.abs(ours.values - theirs.values) / (
             np.hypot(ours.errors, theirs.errors) + 1e-5 * ours.values
         )
-        return f"it differs from the chains by {pull.max():.1f} σ" if pull.max() > 5 else None
+        return float(pull.max())

@@ -28,7 +28,7 @@ class Settings:
     budget: float = DEFAULT_BUDGET
     samples: int | None = None
     progress: Progress | None = None
-    keep_all: bool = False  # hold every point in memory, not only the first
+    keep: float = 2**16  # points that stay in memory; infinity keeps all, whatever their size
 
     @classmethod
     def of(cls, options: Mapping[str, Any], **defaults: Any) -> "Settings":

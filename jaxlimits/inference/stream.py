@@ -2,23 +2,22 @@
 
 from collections.abc import Callable, Iterable
 
-import jax
 import numpy as np
 
-from jaxlimits.inference.measure import Measurement
+from jaxlimits.inference.measure import Masses, Measurement
 from jaxlimits.inference.points import Points, Quantiles
 from jaxlimits.inference.settings import Clock
 from jaxlimits.inference.tally import Tally
-from jaxlimits.numerics.arrays import Array
+from jaxlimits.numerics.arrays import Array, joined
 
 Draws = Callable[[int, Array], Iterable[tuple[Points, Measurement]]]
 
 LEAST_DRAWS = 4096
-_KEPT_POINTS, _KEPT_NUMBERS = 2**16, 2**23
+_KEPT_NUMBERS = 2**23
 
 
 class Stream:
-    """Tallies draws from one source, and keeps the first of them."""
+    """Tallies draws from one source, and keeps the first `keep` of them, memory allowing."""
 
     def __init__(
         self,
@@ -28,18 +27,28 @@ class Stream:
         start: Quantiles,
         independent: bool,
         clock: Clock,
+        keep: float,
     ) -> None:
         self.draws, self.levels, self.independent, self.clock = draws, levels, independent, clock
-        self.tally = Tally(levels, start, units)
+        self.tally, self.keep = Tally(levels, start, units), keep
         self.kept: list[tuple[Points, Measurement]] = []
 
     def add(self, count: int, tick: Callable[[], None] = lambda: None) -> None:
+        # The tally holds Python's lock, which the threads that draw also need; so call it seldom.
+        waiting: list[tuple[Array, Masses]] = []
+        drawn = self.tally.count
         for points, found in self.draws(count, self.tally.cuts):
-            room = np.clip(_KEPT_NUMBERS // len(points.position), LEAST_DRAWS, _KEPT_POINTS)
-            if self.tally.count < room or self.clock.settings.keep_all:
+            room = np.clip(_KEPT_NUMBERS // len(points.position), LEAST_DRAWS, self.keep)
+            if drawn < room or self.keep == np.inf:
                 self.kept.append((points, found))
-            self.tally.add(found.masses.log_mass - points.log_proposal, found.masses)
+            waiting.append((found.masses.log_mass - points.log_proposal, found.masses))
+            drawn += len(points.log_proposal)
+            if drawn - self.tally.count >= 2 * LEAST_DRAWS:
+                self.tally.add(*joined(waiting))
+                waiting = []
             tick()
+        if waiting:
+            self.tally.add(*joined(waiting))
         self.lost = False
         if self.tally.recentre() > 0.35:
             # Too far to extrapolate. Solve on the kept points, and count them again there.
@@ -54,15 +63,12 @@ class Stream:
 
     def points(self) -> Points:
         first = self.kept[0][0]
-        position = np.hstack([jax.device_get(points.position) for points, _ in self.kept])
-        log_proposal = np.concatenate([points.log_proposal for points, _ in self.kept])
+        position = joined([points.position for points, _ in self.kept])
+        log_proposal = joined([points.log_proposal for points, _ in self.kept])
         return Points(first.problem, position, log_proposal, first.units, first.normalised_proposal)
 
     def measured(self) -> tuple[Points, Measurement]:
-        found = jax.tree.map(
-            lambda *parts: np.concatenate(parts, axis=-1), *(f for _, f in self.kept)
-        )
-        return self.points(), found
+        return self.points(), joined([found for _, found in self.kept])
 
     def quantiles(self) -> Quantiles:
         return self.tally.quantiles(self.independent)
@@ -85,7 +91,8 @@ class Stream:
         goal = settings.samples or max(1.2 * planned, LEAST_DRAWS)
         state = ""
         while True:
-            count = int(min(goal, 8 * self.tally.count + 8 * LEAST_DRAWS)) - self.tally.count
+            # A long plan is revised as it goes, since one large term can inflate it.
+            count = int(min(goal, 1.5 * self.tally.count + 8 * LEAST_DRAWS)) - self.tally.count
             if count > 0:
                 self.add(count, lambda: clock.tick(name, self.tally.count / goal, state))  # noqa: B023
             found, needed, failure = self.quantiles(), self.needed(settings.precision), complaint()
@@ -100,6 +107,5 @@ class Stream:
             if not failure and (settings.samples or needed <= self.tally.count):
                 return None
             goal = max(
-                0 if settings.samples else 1.15 * needed,
-                self.tally.count * (2 if failure else 1.15),
+                settings.samples or 1.08 * needed, self.tally.count * (2 if failure else 1.08)
             )

@@ -32,16 +32,30 @@ def _masses(problem: Problem, mode: Mode, direction: int) -> list[float]:
     """Laplace estimates of ln σ·p(σ) at growing σ, until it is negligible."""
     position = np.concatenate([[0.0], mode.whitening.mean[1:]])
     previous, masses = position, list[float]()
-    for step in range(_STEPS_PER_DECADE * _DECADES + 1):
-        sigma = mode.sigma * 10 ** (direction * step / _STEPS_PER_DECADE)
-        held = problem.changed(scale=sigma, follows=False, ceiling=np.inf)
-        trials = position[:, None] + (position - previous)[:, None] * np.linspace(0, 1.5, 31)
+    for distance in _distances(problem, mode):
+        held = problem.changed(
+            scale=mode.sigma * np.exp(direction * distance), follows=False, ceiling=np.inf
+        )
+        trials = position[:, None] + (position - previous)[:, None] * np.linspace(0, 2.5, 51)
         values = held.probe(trials).log_joint
         if not np.isfinite(values.max()):
             return [*masses, -np.inf] if masses else [0.0, -np.inf]
-        found = climb(held, trials[:, np.argmax(values)], hold_sigma=True)
+        floor = max(masses, default=-np.inf) + 1.5 * _NEGLIGIBLE
+        found = climb(held, trials[:, np.argmax(values)], hold_sigma=True, floor=floor)
         previous, position = position, found.whitening.mean
         masses.append(found.log_mass)
-        if masses[-1] < max(masses) + 1.5 * _NEGLIGIBLE:
+        if masses[-1] < floor:
             break
     return masses
+
+
+def _distances(problem: Problem, mode: Mode) -> list[float]:
+    """Offsets in ln σ. For a narrow peak they start small, which keeps each climb short."""
+    centre, longest = mode.whitening.mean[:, None], np.log(10) / _STEPS_PER_DECADE
+    nearby = problem.probe(centre + 1e-3 * mode.whitening.dense).sigma
+    step = np.fmax(7e3 * np.linalg.norm(nearby / mode.sigma - 1), 1e-6)
+    distances = [0.0]
+    while distances[-1] < _DECADES * np.log(10):
+        distances.append(distances[-1] + min(step, longest))
+        step *= 2
+    return distances

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlimits.inference.bend import Bend
 from jaxlimits.model.base import BaseModel
 from jaxlimits.model.model import Model
 from jaxlimits.numerics.arrays import Array, pytree, static, total
@@ -101,12 +102,14 @@ class Target:
     follows: Array
     ceiling: Array  # of the same quantity, so that a cutoff is not a wall in u
     typical: Array  # the σ at which ∂μ_S/∂σ is taken
+    bend: Bend
 
     def conditional(self, z: Array, stretch: tuple[Array, Array] | None = None) -> Conditional:
         """`stretch` is (centres, factors): it scales each parameter's effect about its centre."""
         space = self.likelihood.space
+        z, log_jacobian = self.bend(z)
         x, log_prior = space.unfold(z)
-        log_prior = total(log_prior) + space.log_copula(x)
+        log_prior = total(log_prior) + space.log_copula(x) + log_jacobian
         if stretch is not None:
             centres, factors = (column[:-1, None] for column in stretch)
             x = x.at[:-1].set(centres + factors * (x[:-1] - centres))

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxlimits.inference.proposal import MAX_DOF, MIN_DOF, Proposal
 from jaxlimits.numerics.arrays import Array, matmul
+from jaxlimits.numerics.devices import program
 
 STEPS = 30
 _POINTS = 2048  # in each of the training and validation sets
@@ -32,6 +33,15 @@ class Training(NamedTuple):
         size = np.sqrt(square + floor)
         signed = self.residual[np.argmax(self.residual**2 @ self.weight)]
         return size, (1 - signed / size) / 2
+
+    def thinned(self, count: int, generator: np.random.Generator) -> "Training":
+        """About `count` of the draws: all whose terms are large, and a reweighted few others."""
+        term = self.weight * self.softened()[0]
+        chance = np.minimum(count * (term / term.sum() + 0.3 * self.weight), 1)
+        kept = np.flatnonzero(generator.random(len(term)) < chance)
+        few = Training(*(array[..., kept] for array in self))
+        weight = few.weight / chance[kept]
+        return few._replace(weight=weight / weight.sum())
 
 
 def _spread(offset: Array, weight: Array, fold: Array) -> Array:
@@ -121,7 +131,7 @@ def _log_gamma(x: Array) -> Array:
     return (x - 0.5) * jnp.log(x) - x + 1 / (12 * x)
 
 
-@jax.jit
+@program
 def _descend(
     standard: Array, log_term: Array, log_volume: Array, log_dof: Array
 ) -> tuple[tuple[Array, ...], Array]:

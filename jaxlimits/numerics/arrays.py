@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeAlias, TypeVar, dataclass_transform
 
 import jax
@@ -97,6 +97,11 @@ def matmul(left: Array, right: Array) -> Array:
 def total(array: Array) -> Array:
     """The sum over the first of two axes. XLA's CPU reductions are slower than a product."""
     return matmul(np.ones(array.shape[0], array.dtype), array)
+
+
+def joined(trees: Sequence[T]) -> T:
+    """Pytrees of the same structure, end to end along their arrays' last axis."""
+    return jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1), *trees)
 
 
 def static(**options: Any) -> Any:

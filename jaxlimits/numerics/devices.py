@@ -4,14 +4,14 @@ import functools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from jaxlimits.numerics.arrays import Array, double_precision
+from jaxlimits.numerics.arrays import Array, double_precision, joined
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -24,6 +24,18 @@ def description() -> str:
 
 def accelerated() -> bool:
     return jax.default_backend() != "cpu"
+
+
+def program(function: Callable[..., R], static: Sequence[str] = ()) -> Callable[..., R]:
+    """jax.jit for a hot function that only the host calls.
+
+    By default XLA leaves AVX-512 unused, and splits each loop over the cores that `pipeline` fills.
+    """
+    options = {
+        "xla_cpu_prefer_vector_width": 512,
+        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    }
+    return jax.jit(function, static_argnames=static, compiler_options=options)
 
 
 def batch_size(numbers_each: int, smallest: int = 256, largest: int = 2048) -> int:
@@ -109,4 +121,4 @@ def in_batches(work: Callable[..., R], size: int, *arrays: Array) -> R:
         return jax.tree.map(np.asarray, work(*(spread(array[..., part]) for array in arrays)))
 
     parts = list(pipeline(run, range(0, count, size))) if count > size else [run(0)]
-    return jax.tree.map(lambda *pieces: np.concatenate(pieces, axis=-1)[..., :count], *parts)
+    return jax.tree.map(lambda whole: whole[..., :count], joined(parts) if parts[1:] else parts[0])

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlimits.numerics.arrays import Array
+from jaxlimits.numerics.devices import program
 
 # Rows beyond one for each coordinate, from which uniform and gamma variates are made.
 SPARE_ROWS = 12
@@ -16,7 +17,7 @@ def new_seed(generator: np.random.Generator) -> Array:
     return generator.integers(2**32, size=2, dtype=np.uint32)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(program, static=["coordinates", "count"])
 def normals(seed: Array, coordinates: int, count: int) -> Array:
     """Standard normals. float32 is over twice as fast, and cuts off only 1e-7 of the tails."""
     key = jax.random.wrap_key_data(seed, impl="threefry2x32")

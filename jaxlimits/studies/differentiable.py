@@ -61,7 +61,7 @@ class DifferentiableLimit:
         )
         original, levels = self._model(_doubled(params)), np.array([level])
         run = engine.run(
-            Problem(original, prior), levels, dataclasses.replace(settings, keep_all=True)
+            Problem(original, prior), levels, dataclasses.replace(settings, keep=np.inf)
         )
         self.result = Posterior(run, levels, settings).limit(level)
         problem = run.points.problem
