@@ -149,8 +149,8 @@ def test_toys_without_nuisances():
 
 def test_each_toy_limit_is_right(higgs, x64):
     from jaxlimits.inference.settings import Settings
-    from jaxlimits.studies.ensembles import Ensemble
-    from jaxlimits.studies.toys import analyse
+    from jaxlimits.studies.toys.ensembles import Ensemble
+    from jaxlimits.studies.toys.limits import analyse
 
     settings = Settings(precision=0.01, seed=SEED)
     toys = Ensemble(higgs, jl.Correlated(), None, (), settings).generate(16, 0.5)

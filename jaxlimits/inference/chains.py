@@ -17,6 +17,7 @@ from jaxlimits.inference.measure import Measurement
 from jaxlimits.inference.points import Points, weighted_quantile
 from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.settings import Clock
+from jaxlimits.inference.target import Target
 from jaxlimits.inference.whitening import Whitening
 from jaxlimits.numerics import devices
 from jaxlimits.numerics.arrays import Array, joined
@@ -67,16 +68,23 @@ def _first_tuning(whitening: Whitening, levels: int) -> Tuning:
     return Tuning(whitening, untilted, np.arange(size + 1) / size, np.int64(5), np.float64(1.5))
 
 
-def _advance_group(
-    problem: Problem, tuning: Tuning, step_size: Array, group: tuple[Array, Array]
+def advance_group(
+    draft: Target, tuning: Tuning, step_size: Array, group: tuple[Array, Array]
 ) -> Block:
     start, seed = group
     tuning, noise = (
         tuning._replace(whitening=tuning.whitening.single()),
         normals(seed, len(start), BLOCK * start.shape[1]),
     )
-    moves = advance(problem.draft, tuning, devices.spread(start), step_size, noise)
+    moves = advance(draft, tuning, devices.spread(start), step_size, noise)
     return jax.tree.map(lambda array: np.asarray(array)[1::2], moves)
+
+
+def log_proposal_of(found: Measurement, log_density: Array) -> Array:
+    """What to divide the mass by, so that a draw's weight is the posterior over `log_density`."""
+    alive = np.isfinite([found.log_joint, found.masses.log_mass, log_density]).all(axis=0)
+    with np.errstate(invalid="ignore"):
+        return np.where(alive, found.masses.log_mass - found.log_joint + log_density, np.inf)
 
 
 def rehearse(problem: Problem, levels: int) -> None:
@@ -84,8 +92,11 @@ def rehearse(problem: Problem, levels: int) -> None:
     size, local = problem.dimension + 1, len(problem.model.local_bins)
     still = Whitening(np.zeros(size), np.zeros((size, size - local)), np.zeros(local))
     group = np.zeros((size, _count(problem) // _GROUPS)), np.zeros(2, np.uint32)
-    _advance_group(
-        problem, _first_tuning(still, levels)._replace(steps=np.int64(0)), np.float64(0), group
+    advance_group(
+        problem.draft,
+        _first_tuning(still, levels)._replace(steps=np.int64(0)),
+        np.float64(0),
+        group,
     )
 
 
@@ -117,7 +128,7 @@ class Chains:
     def advance(self) -> Block:
         """Chains move in two groups, since two small programs use two cores better than one."""
         groups = [(start, new_seed(self.generator)) for start in np.hsplit(self.position, _GROUPS)]
-        run = functools.partial(_advance_group, self.problem, self.tuning, self.step_size)
+        run = functools.partial(advance_group, self.problem.draft, self.tuning, self.step_size)
         parts = list(devices.pipeline(run, groups))
         states, accepted = joined([part[:2] for part in parts])
         block = Block(states, accepted, np.mean([part.step_size for part in parts], axis=0))
@@ -181,7 +192,9 @@ class Chains:
             )
         found = self.problem.probe(position)
         odds = self.tuning.tilt.factor(found.sigma) * np.isfinite(found.log_joint)
-        self.position = position[:, self.generator.choice(len(odds), self.count, p=odds / odds.sum())]
+        self.position = position[
+            :, self.generator.choice(len(odds), self.count, p=odds / odds.sum())
+        ]
         self.mixing = Mixing(self.position.mean(axis=1))
 
     def _respawn(self, block: Block) -> Array:
@@ -234,15 +247,7 @@ class Chains:
         position = np.hstack([np.hstack(block.states.position) for block in blocks])
         log_density = np.concatenate([block.states.log_density.ravel() for block in blocks])
         found = self.problem.measure(position, cuts)
-        alive = (
-            np.isfinite(found.log_joint)
-            & np.isfinite(found.masses.log_mass)
-            & np.isfinite(log_density)
-        )
-        with np.errstate(invalid="ignore"):
-            log_proposal = np.where(
-                alive, found.masses.log_mass - found.log_joint + log_density, np.inf
-            )
+        log_proposal = log_proposal_of(found, log_density)
         return Points(self.problem, position, log_proposal, self.count, False), found
 
     def draws(self, count: int, cuts: Array) -> Iterator[tuple[Points, Measurement]]:

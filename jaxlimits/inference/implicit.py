@@ -1,7 +1,8 @@
 """Eq. 5.6 on fixed points, inside JAX, with derivatives by the implicit function theorem."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 
 from jaxlimits.inference import measure as rules
 from jaxlimits.inference.measure import Rule, integrate
-from jaxlimits.inference.points import BANDWIDTH, Points
+from jaxlimits.inference.points import BANDWIDTH, Points, smoothed_density
 from jaxlimits.inference.quadrature import Quadrature
 from jaxlimits.inference.sampling import Run
 from jaxlimits.inference.target import Target
@@ -103,35 +104,75 @@ def coarsened(sample: Sample) -> Sample:
         )
 
 
-def terms(
+def _terms(
     target: Target, sample: Sample, rule: Rule, cut: Array, stretch: Array = None
 ) -> tuple[Array, Array, Array]:
-    """Each point's weight, F(θ) − α, and density at the cut.
+    """For one batch: each point's log weight, F(θ) − α, and density at the cut.
 
     `stretch` is (centres, factors), which widens each parameter about its centre.
     """
+    conditional = target.conditional(sample.position[1:], stretch)
+    cuts = jnp.broadcast_to(cut, (1, len(sample.log_weight)))
+    masses = integrate(conditional, frozen(cuts[0]) / 2, cuts, rule, sample.depth)
+    density = smoothed_density(masses, cuts, jnp.maximum(sample.bandwidth[None], 1e-300))[0]
+    residual = jnp.where(
+        sample.level < 0.5, masses.below[0] - sample.level, 1 - sample.level - masses.above[0]
+    )
+    return masses.log_mass + sample.log_weight, residual, density
 
-    @jax.checkpoint
-    def batch(part: tuple[Array, Array]) -> tuple[Array, Array, Array]:
-        position, log_weight = part
-        conditional = target.conditional(position[1:], stretch)
-        cuts = jnp.broadcast_to(cut, (1, len(log_weight)))
-        masses = integrate(conditional, frozen(cuts[0]) / 2, cuts, rule, sample.depth)
-        middle, narrow = (
-            (masses.lower + masses.upper) / 2,
-            masses.upper - masses.lower < 2 * sample.bandwidth,
-        )
-        spread = (jnp.abs(middle - cut) < sample.bandwidth) / jnp.maximum(
-            2 * sample.bandwidth, 1e-300
-        )
-        residual = jnp.where(
-            sample.level < 0.5, masses.below[0] - sample.level, 1 - sample.level - masses.above[0]
-        )
-        return masses.log_mass + log_weight, residual, jnp.where(narrow, spread, masses.density[0])
 
-    log_weight, residual, density = jax.lax.map(batch, (sample.position, sample.log_weight))
-    weight = jnp.exp(log_weight - frozen(log_weight.max()))
-    return weight / weight.sum(), residual, density
+def _miss(*arguments: Any) -> Array:
+    """Σ w·(F − α) over one batch. The limit is where the batches' sum is zero (eq. 5.6)."""
+    log_weight, residual, _ = _terms(*arguments)
+    return jnp.exp(log_weight) @ residual
+
+
+def _each_batch(work: Callable[[Sample], Any], sample: Sample) -> Any:
+    return jax.lax.map(
+        lambda part: work(sample._replace(position=part[0], log_weight=part[1])),
+        (sample.position, sample.log_weight),
+    )
+
+
+def _implicit_gradient(
+    miss: Callable[[Any, Sample, Array], Array], inputs: Any, sample: Sample, cut: Array
+) -> Any:
+    """∂cut/∂inputs along Σ miss = 0, in one pass that keeps nothing between batches.
+
+    The slope in the cut is that of the same sum, so the noise of narrow conditionals cancels.
+    """
+
+    def add(sums: Any, part: tuple[Array, Array]) -> tuple[Any, None]:
+        batch = sample._replace(position=part[0], log_weight=part[1])
+        return jax.tree.map(jnp.add, sums, jax.grad(miss, (0, 2))(inputs, batch, cut)), None
+
+    zeros = jax.tree.map(jnp.zeros_like, (inputs, cut))
+    change, slope = jax.lax.scan(add, zeros, (sample.position, sample.log_weight))[0]
+    return jax.tree.map(lambda leaf: -leaf / slope, change)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _root(rule: Rule, target: Target, sample: Sample, cut: Array) -> Array:
+    """A cut that solves eq. 5.6 already, as a function of the target."""
+    return cut
+
+
+@functools.partial(_root.defjvp, symbolic_zeros=True)
+def _root_tangent(rule: Rule, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+    leaves, structure = jax.tree.flatten(primals[0])
+    moving = {
+        i: tangent
+        for i, tangent in enumerate(jax.tree.leaves(tangents[0]))
+        if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
+    }
+
+    def miss(inputs: dict[int, Array], batch: Sample, cut: Array) -> Array:
+        target = structure.unflatten([inputs.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return _miss(target, batch, rule, cut)
+
+    root = _root(rule, *primals)
+    gradient = _implicit_gradient(miss, {i: leaves[i] for i in moving}, primals[1], root)
+    return root, sum(((gradient[i] * moving[i]).sum() for i in moving), jnp.zeros(()))
 
 
 @functools.partial(jax.jit, static_argnames="rule")
@@ -143,7 +184,9 @@ def limit(target: Target, sample: Sample, rule: Rule) -> tuple[Array, Array, Arr
 
     def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
         cut, low, high, *_, iteration = state
-        weight, residual, density = terms(fixed, sample, rule, cut)
+        log_weight, residual, density = _each_batch(lambda b: _terms(fixed, b, rule, cut), sample)
+        log_total = jax.nn.logsumexp(log_weight)
+        weight = jnp.exp(log_weight - log_total)
         miss, slope = (weight * residual).sum(), jnp.maximum((weight * density).sum(), 1e-300)
         tail = jnp.maximum(wanted - sign * miss, 1e-300)
         excess = sign * jnp.log(tail / wanted)
@@ -161,13 +204,14 @@ def limit(target: Target, sample: Sample, rule: Rule) -> tuple[Array, Array, Arr
             high,
             error / slope,
             1 / (weight * weight).sum(),
+            log_total,
             jnp.abs(excess),
             iteration + 1,
         )
 
-    start = (sample.limit, 0.0, jnp.inf, 0.0, 0.0, jnp.inf, 0)
+    start = (sample.limit, 0.0, jnp.inf, 0.0, 0.0, 0.0, jnp.inf, 0)
     close = jnp.where(sample.error_weight is None, 1e-4, 1e-5)
-    cut, _, _, error, effective, excess, _ = jax.lax.while_loop(
+    cut, _, _, error, effective, log_total, excess, _ = jax.lax.while_loop(
         lambda s: (s[-2] > close) & (s[-1] < 40), improve, start
     )
     trusted = (
@@ -175,27 +219,15 @@ def limit(target: Target, sample: Sample, rule: Rule) -> tuple[Array, Array, Arr
         & (error <= sample.tolerance * cut)
         & (effective >= sample.least_effective)
     )
-
-    # The slope is that of the same sum, so the noise of narrow conditionals cancels in the ratio.
-    root = jax.lax.custom_root(
-        functools.partial(_miss, target, sample, rule),
-        cut,
-        lambda _, found: found,
-        lambda line, y: y / line(1.0),
-    )
-    return root, error, trusted
+    normalised = sample._replace(log_weight=sample.log_weight - log_total)
+    return _root(rule, target, normalised, cut), error, trusted
 
 
-def _miss(target: Target, sample: Sample, rule: Rule, cut: Array, stretch: Array = None) -> Array:
-    weight, residual, _ = terms(target, sample, rule, cut, stretch)
-    return (weight * residual).sum()
-
-
-@functools.partial(jax.jit, static_argnames="rule")
+@functools.partial(devices.program, static=["rule"])
 def width_derivatives(target: Target, sample: Sample, rule: Rule, centres: Array) -> Array:
     """∂limit/∂ln(width) for every parameter, when its effect is scaled about its centre."""
-    gradient = jax.grad(
-        lambda cut, factors: _miss(target, sample, rule, cut, (centres, factors)), (0, 1)
-    )
-    slope, change = gradient(sample.limit, jnp.ones_like(centres))
-    return -change / slope
+
+    def miss(factors: Array, batch: Sample, cut: Array) -> Array:
+        return _miss(target, batch, rule, cut, (centres, factors))
+
+    return _implicit_gradient(miss, jnp.ones_like(centres), sample, sample.limit)

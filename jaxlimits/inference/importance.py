@@ -1,5 +1,6 @@
 """Importance sampling as a source of weighted points (eqs. 5.7, 5.8), and its audit."""
 
+import itertools
 from collections.abc import Iterator
 
 import jax
@@ -8,7 +9,8 @@ import numpy as np
 from jaxlimits.inference.measure import Measurement
 from jaxlimits.inference.points import Points
 from jaxlimits.inference.problem import Problem
-from jaxlimits.inference.proposal import Proposal, draw
+from jaxlimits.inference.proposal import Lattice, Proposal, draw
+from jaxlimits.inference.stream import Draws
 from jaxlimits.inference.tally import Tally
 from jaxlimits.inference.tuning import Training, matched, tuned
 from jaxlimits.numerics import devices
@@ -18,12 +20,17 @@ from jaxlimits.numerics.special import log_sum_exp
 
 _CHAIN_WORTH = 0.5  # of an independent draw
 _MAX_UNSEEN_VARIANCE = 3.0
-_TRAINING = 6144
 
 
 def _square(wide: Array) -> Array:
     """A square matrix with the same M·Mᵀ."""
     return np.linalg.qr(wide.T).R.T
+
+
+def _log_variance(proposal: Proposal, draws: Training) -> float:
+    """The logarithm of eq. 5.9, up to a constant, estimated from these draws."""
+    log_ratio = draws.log_density - proposal.log_density(draws.position)
+    return float(log_sum_exp(log_ratio + np.log(draws.weight * draws.softened()[0] ** 2 + 1e-300)))
 
 
 class Sampler:
@@ -71,40 +78,43 @@ class Sampler:
         )
         weight[: len(chains.weight)] *= chains.weight * len(chains.weight)
         weight *= both.weight > 0
-        return both._replace(weight=weight / weight.sum()).thinned(_TRAINING, self.generator)
+        return both._replace(weight=weight / weight.sum()).thinned(self.generator)[0]
 
-    def rematch(self, training: Training) -> None:
-        self.proposal = matched(
-            training,
-            _square(np.hstack(list(self.proposal.factor))) / np.sqrt(2),
-            self.proposal.dof.mean(),
-        )
+    def retune(self, training: Training) -> None:
+        """Match and tune again, and keep the result if it is better."""
+        before = self.proposal
+        basis = _square(np.hstack(list(before.factor))) / np.sqrt(2)
+        self.proposal = matched(training, basis, before.dof.mean())
+        self.tune(training)
+        # Judged on the same points, since a trial that missed a rare region looks better.
+        if _log_variance(self.proposal, training) > _log_variance(before, training):
+            self.proposal = before
 
     def tune(self, training: Training) -> None:
         self.proposal, variances = tuned(self.proposal, training, self.generator)
         self.history.append(variances.tolist())
 
-    def draws(self, count: int, cuts: Array) -> Iterator[tuple[Points, Measurement]]:
+    def source(self) -> Draws:
+        """Fresh draws from the proposal as it is now."""
         problem, size = self.problem, self.problem.batch
-        proposal = devices.resident(self.proposal)
-        each_cut = np.repeat(cuts[:, None], size, axis=1)
-        resident_cuts = devices.spread(jax.device_put(each_cut))
+        proposal = devices.resident(self.proposal.aimed())
+        lattice, numbers = Lattice(self.generator, self.units), itertools.count()
 
-        def run(seed: Array) -> tuple[Points, Measurement]:
-            position, log_proposal = draw(proposal, seed, size, self.joint)
-            packed = problem.measure_batch(devices.spread(position), resident_cuts)[0]
-            found = problem.completed(np.asarray(packed), each_cut)
-            return Points(problem, position, np.asarray(log_proposal), self.units), found
+        def draws(count: int, cuts: Array) -> Iterator[tuple[Points, Measurement]]:
+            each_cut = np.repeat(cuts[:, None], size, axis=1)
+            resident_cuts = devices.spread(jax.device_put(each_cut))
 
-        seeds = (new_seed(self.generator) for _ in range(-(-count // size)))
-        return devices.pipeline(run, seeds)
+            def run(task: tuple[Array, int]) -> tuple[Points, Measurement]:
+                even = None if self.joint else lattice.at(task[1])
+                position, log_proposal = draw(proposal, task[0], size, even)
+                packed = problem.measure_batch(devices.spread(position), resident_cuts)[0]
+                found = problem.completed(np.asarray(packed), each_cut)
+                return Points(problem, position, np.asarray(log_proposal), self.units), found
 
-    def variance_on(self, draws: Training, proposal: Proposal | None = None) -> float:
-        """The logarithm of eq. 5.9, up to a constant, estimated from these draws."""
-        log_ratio = draws.log_density - (proposal or self.proposal).log_density(draws.position)
-        return float(
-            log_sum_exp(log_ratio + np.log(draws.weight * draws.softened()[0] ** 2 + 1e-300))
-        )
+            tasks = ((new_seed(self.generator), next(numbers)) for _ in range(-(-count // size)))
+            return devices.pipeline(run, tasks)
+
+        return draws
 
     def efficiency_on(self, draws: Training) -> float:
         """The effective share of the sample that the proposal would have, judged by these draws."""

@@ -1,5 +1,6 @@
 """The integral over σ at each nuisance point: the one program that every method runs."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from jaxlimits.inference.target import Conditional, Target
 from jaxlimits.inference.window import Window, concave_window, searched_window
-from jaxlimits.numerics.arrays import Array
+from jaxlimits.numerics.arrays import Array, matmul
 from jaxlimits.numerics.devices import program
 from jaxlimits.numerics.rules import gauss_legendre, tanh_sinh
 
@@ -82,11 +83,10 @@ def split(window: Window, cuts: Array, rule: Rule, root: Array) -> Masses:
     stop = jnp.concatenate([jnp.stack([middle, upper]), jnp.where(high, upper, inside)])
     sigma, log_weight = _nodes(start, stop, rule, root)
     possible = (cuts >= window.support[0]) & (cuts <= window.support[1])
-    at_cuts = jnp.concatenate([middle[None], middle[None], jnp.where(possible, cuts, middle)])
-    sigma = jnp.maximum(jnp.concatenate([sigma, at_cuts[:, None]], axis=1), 1e-140)
-    values = window.relative(sigma.reshape(-1, sigma.shape[-1])).reshape(sigma.shape)
-    terms = jnp.exp(values[:, :-1] + log_weight)
-    panels = jnp.where(stop > start, sum(terms[:, node] for node in range(rule.order)) if rule.gauss else terms.sum(axis=1), 0)
+    nodes = jnp.vstack([sigma.reshape(-1, len(middle)), jnp.where(possible, cuts, middle)])
+    values, at_cuts = jnp.split(window.relative(jnp.maximum(nodes, 1e-140)), [len(nodes) - len(cuts)])
+    terms = jnp.exp(values.reshape(sigma.shape) + log_weight)
+    panels = jnp.where(stop > start, matmul(np.ones((1, rule.order)), terms)[:, 0], 0)
     found = jnp.isfinite(window.log_peak) & (panels[0] + panels[1] != 0)
     mass = jnp.where(found, panels[0] + panels[1], 1)
     tail = jnp.where(found, panels[2:] / mass, 0)
@@ -95,7 +95,7 @@ def split(window: Window, cuts: Array, rule: Rule, root: Array) -> Masses:
         jnp.where(found, window.log_peak + jnp.log(mass), -jnp.inf),
         jnp.where(high, 1 - tail, tail),
         jnp.where(high, tail, 1 - tail),
-        jnp.where(found & possible, jnp.exp(values[2:, -1]) / mass, 0),
+        jnp.where(found & possible, jnp.exp(at_cuts) / mass, 0),
         lower,
         upper,
         jnp.where(found, jnp.abs(coarse / mass - 1), 0),
@@ -114,7 +114,8 @@ def integrate(
     return split(window, cuts, rule, jnp.maximum(2, 1 / order))
 
 
-def measured(
+@functools.partial(program, static=["rule"])
+def measure(
     target: Target, position: Array, cuts: Array, rule: Rule | None, depth: Array
 ) -> tuple[Array, Array]:
     """The posterior at position = (u, z) and its integral over σ, for `unpacked`; and the means.
@@ -137,9 +138,6 @@ def measured(
     return jnp.vstack([sigma, log_joint, masses]), conditional.likelihood.means(
         sigma
     ) if binned else None
-
-
-measure = program(measured, ["rule"])
 
 
 def unpacked(packed: Array, means: Array = None) -> Measurement:

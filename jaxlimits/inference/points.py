@@ -9,7 +9,7 @@ import numpy as np
 from jaxlimits.errors import ConvergenceError
 from jaxlimits.inference.measure import Masses, Measurement
 from jaxlimits.inference.problem import Problem
-from jaxlimits.numerics.arrays import Array
+from jaxlimits.numerics.arrays import Array, namespace
 
 # Half the width of the centred difference of eq. 5.15, in units of the tail's e-folding length.
 BANDWIDTH = 0.3
@@ -42,8 +42,9 @@ def smoothed_density(masses: Masses, cuts: Array, bandwidth: Array) -> Array:
     """The conditional densities, with those too narrow to be hit spread over ± bandwidth."""
     cuts, bandwidth = cuts.reshape(len(cuts), -1), bandwidth.reshape(len(cuts), -1)
     narrow = masses.upper - masses.lower < 2 * bandwidth
-    near = np.abs((masses.lower + masses.upper) / 2 - cuts) < bandwidth
-    return np.where(narrow, near / (bandwidth + np.minimum(bandwidth, cuts)), masses.density)
+    xp = namespace(masses.density)
+    near = xp.abs((masses.lower + masses.upper) / 2 - cuts) < bandwidth
+    return xp.where(narrow, near / (bandwidth + xp.minimum(bandwidth, cuts)), masses.density)
 
 
 def weighted_quantile(values: Array, weight: Array, level: Array) -> Array:

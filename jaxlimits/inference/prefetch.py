@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlimits.inference import chains, tuning
 from jaxlimits.inference.problem import Problem
-from jaxlimits.inference.proposal import Proposal, draw
+from jaxlimits.inference.proposal import Lattice, Proposal, draw
 from jaxlimits.numerics.arrays import double_precision
 
 _started: deque[object] = deque(maxlen=256)
@@ -34,11 +34,8 @@ def prefetch(problem: Problem, levels: int, with_proposal: bool) -> None:
                 unit = Proposal.of(
                     np.zeros((2, size)), np.stack([np.eye(size)] * 2), np.full(2, 9.0)
                 )
-                draw(
-                    jax.device_put(unit),
-                    np.zeros(2, np.uint32),
-                    problem.batch,
-                    problem.rule is None,
-                )
+                lattice = Lattice(np.random.default_rng(0), problem.batch // 4).at(0)
+                even = None if problem.rule is None else lattice
+                draw(jax.device_put(unit), np.zeros(2, np.uint32), problem.batch, even)
 
     threading.Thread(target=compile_all).start()

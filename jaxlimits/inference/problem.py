@@ -73,17 +73,19 @@ class Problem:
         problem.target = dataclasses.replace(self.target, **leaves)
         return problem
 
-    def for_sampling(self, levels: Array, precision: float) -> "Problem":
-        """With the cheapest rule whose error is far below the Monte Carlo error."""
+    def for_sampling(self, levels: Array, precision: float, whole: bool = False) -> "Problem":
+        """With the cheapest rule whose error is far below the Monte Carlo error.
+
+        `whole` promises that the counts will be replaced by whole numbers.
+        """
         if not self.concave:
             return self
         assert isinstance(self.model, Model)
         weighting, tail = self.weighting, min(min(levels), 1 - max(levels))
         counts = self.model.observed[self.model.likelihood.signal_bins]
         # σ^n has a branch point just below zero when n is small and not whole.
-        regular = weighting.gamma == weighting.moment == 0 and not np.any(
-            (counts < 2) & (counts % 1 > 0)
-        )
+        branched = not whole and np.any((counts < 2) & (counts % 1 > 0))
+        regular = weighting.gamma == weighting.moment == 0 and not branched
         if (
             weighting.gamma - weighting.lone_events > 0.67
             or weighting.gamma >= 1

@@ -1,9 +1,9 @@
 """The proposal g: an equal mixture of two Student-t densities, one for each lobe of eq. 5.10."""
 
-import functools
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -13,6 +13,8 @@ from jaxlimits.numerics.randomness import log_uniform, normals
 
 MIN_DOF, MAX_DOF = 4.0, 300.0
 _TRIES = 4  # of the gamma sampler; all fail once in 1e7 draws at the fewest degrees of freedom
+_STRIDES = np.array([(5**0.5 - 1) / 2, 2**0.5 - 1, 3**0.5 - 1, 7**0.5 - 2])
+_EDGE = 1 - 2.0**-24
 
 
 class Proposal(NamedTuple):
@@ -40,6 +42,18 @@ class Proposal(NamedTuple):
             location, factor, dof, inverse, constant - np.linalg.slogdet(factor)[1], maps, apart
         )
 
+    def aimed(self) -> "Proposal":
+        """The same density, with its first axes along the lobes' separation and the stiffest ones.
+
+        Most of the variance lies there, and `Lattice` spreads the points evenly along them.
+        """
+        factors = []
+        for factor, inverse in zip(self.factor, self.inverse, strict=True):
+            stiff = np.linalg.eigh(factor.T @ factor)[1][:, : len(_STRIDES) - 1]
+            axes = np.column_stack([inverse @ (self.location[1] - self.location[0]), stiff])
+            factors.append(factor @ np.linalg.qr(axes, mode="complete").Q)
+        return Proposal.of(self.location, np.array(factors), self.dof)
+
     def standardised(self, position: Array, component: int) -> Array:
         return matmul(self.inverse[component], position - self.location[component][:, None])
 
@@ -56,6 +70,23 @@ class Proposal(NamedTuple):
         )
 
 
+class Lattice:
+    """For each independent unit, a randomly shifted Kronecker sequence in a few dimensions.
+
+    Every point is uniform, so estimates stay unbiased and the units' scatter is still the error.
+    """
+
+    def __init__(self, generator: np.random.Generator, *units: int) -> None:
+        self.shifts = generator.random((len(_STRIDES), 2, *units))
+
+    def at(self, index: Array, last: Array = slice(None)) -> Array:
+        """Point number `index` of the units that `last` picks on their last axis, for `draw`."""
+        points = self.shifts[..., last].T + np.multiply.outer(index, _STRIDES).reshape(
+            -1, *[1] * (self.shifts.ndim - 2), len(_STRIDES)
+        )
+        return (points.T % 1).reshape(len(_STRIDES), -1).astype(np.float32)
+
+
 def _chi_square(dof: Array, normals: Array) -> Array:
     """Marsaglia and Tsang's method with a fixed number of tries, since jax.random.gamma loops."""
     x, first, second = jnp.split(normals, 3, axis=1)
@@ -68,18 +99,22 @@ def _chi_square(dof: Array, normals: Array) -> Array:
     return 2 * shape[:, 0] * chosen
 
 
-def draw(proposal: Proposal, seed: Array, count: int, joint: bool) -> tuple[Array, Array]:
+def draw(proposal: Proposal, seed: Array, count: int, lattice: Array) -> tuple[Array, Array]:
     """Positions and ln g. The batch's quarters are t and t′ of the two components, then −t and −t′.
 
-    For `joint` sampling, which draws σ too and whose error is eq. 5.14, all are independent.
+    Joint sampling, whose error is eq. 5.14, gives no `lattice`. Then all are independent.
     """
-    noise = normals(seed, proposal.location.shape[1] + 1, count if joint else count // 2)
-    return _transform(proposal, noise, joint)
+    noise = normals(seed, proposal.location.shape[1] + 1, count if lattice is None else count // 2)
+    return _transform(proposal, noise, lattice)
 
 
-@functools.partial(program, static=["joint"])
-def _transform(proposal: Proposal, noise: Array, joint: bool) -> tuple[Array, Array]:
-    size, dof = proposal.location.shape[1], proposal.dof
+@program
+def _transform(proposal: Proposal, noise: Array, lattice: Array) -> tuple[Array, Array]:
+    size, dof, joint = proposal.location.shape[1], proposal.dof, lattice is None
+    if not joint:
+        # The antithetic point takes the negative half of the first axis.
+        centred = jnp.concatenate([lattice[:1], 2 * lattice[1:] - 1]).clip(-_EDGE, _EDGE)[:size]
+        noise = noise.at[: len(centred)].set(math.sqrt(2) * jax.lax.erf_inv(centred))
     noise = jnp.stack([noise, noise] if joint else jnp.split(noise, 2, axis=1)).astype(float)
     t = (
         noise[:, :size]

@@ -10,6 +10,7 @@ from jaxlimits.inference import cost
 from jaxlimits.inference.chains import Chains
 from jaxlimits.inference.importance import Sampler
 from jaxlimits.inference.laplace import Mode, bent
+from jaxlimits.inference.measure import Measurement
 from jaxlimits.inference.points import Points, Quantiles
 from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.settings import Clock, Settings
@@ -45,14 +46,24 @@ class MonteCarlo:
         self.chains = Chains(problem, mode, levels, for_chains, clock)
         self.sampler = Sampler(problem, levels, for_sampler)
         self.trial_size = int(np.clip(128 * problem.dimension, _TRIAL / 4, _TRIAL))
-        blocks = self.chains.warm_up()
-        guess = self.chains.tuning.tilt.cut
-        points, _ = self.chains.weighted(blocks, np.asarray(guess))
-        self.start = points.quantiles(levels, np.asarray(guess), 0.03)
-        self.warm = points, points.measure(self.start.values)
+        warm = self._warm_up()
+        self.start, self.warm = warm.quantiles(), warm.measured()
         self.pilot = self._chain_stream()
         self.pilot.add(LEAST_DRAWS // 2)
         self.restarted = False
+
+    def _warm_up(self) -> Stream:
+        chains = self.chains
+        blocks = chains.warm_up()
+        tilt, tail = chains.tuning.tilt, np.minimum(self.levels, 1 - self.levels)
+        guess = Quantiles(tilt.cut, None, tail / np.abs(tilt.width))
+
+        def draws(_: int, cuts: Array) -> list[tuple[Points, Measurement]]:
+            return [chains.weighted(blocks, cuts)]
+
+        warm = Stream(draws, chains.count, self.levels, guess, False, self.clock, np.inf)
+        warm.add(0)
+        return warm
 
     def run(self) -> Run:
         method = self.settings.method
@@ -115,15 +126,8 @@ class MonteCarlo:
             if not forced and self._chains_are_faster(trial, 8.0):
                 break
             self.clock.tick("tuning", 0.5)
-            before = sampler.proposal
-            fresh = sampler.pooled(
-                chains, sampler.training(*trial.measured()), trial.tally.log_mass
-            )
-            sampler.rematch(fresh)
-            sampler.tune(fresh)
-            # Judged on the same points, since a trial that missed a rare region looks better.
-            if sampler.variance_on(fresh) > sampler.variance_on(fresh, before):
-                sampler.proposal = before
+            drawn = sampler.training(*trial.measured())
+            sampler.retune(sampler.pooled(chains, drawn, trial.tally.log_mass))
             trial = self._stream(trial.quantiles(), _KEPT_TRIAL)
             trial.add(2 * size)
         return trial
@@ -169,7 +173,7 @@ class MonteCarlo:
     def _stream(self, start: Quantiles, keep: float) -> Stream:
         sampler = self.sampler
         return Stream(
-            sampler.draws, sampler.units, self.levels, start, sampler.joint, self.clock, keep
+            sampler.source(), sampler.units, self.levels, start, sampler.joint, self.clock, keep
         )
 
     def _chain_stream(self) -> Stream:

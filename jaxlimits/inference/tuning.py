@@ -34,14 +34,14 @@ class Training(NamedTuple):
         signed = self.residual[np.argmax(self.residual**2 @ self.weight)]
         return size, (1 - signed / size) / 2
 
-    def thinned(self, count: int, generator: np.random.Generator) -> "Training":
-        """About `count` of the draws: all whose terms are large, and a reweighted few others."""
+    def thinned(self, generator: np.random.Generator) -> tuple["Training", Array]:
+        """The draws whose terms are large, with a reweighted few of the rest; and their indices."""
         term = self.weight * self.softened()[0]
-        chance = np.minimum(count * (term / term.sum() + 0.3 * self.weight), 1)
+        chance = np.minimum(3 * _POINTS * (term / term.sum() + 0.3 * self.weight), 1)
         kept = np.flatnonzero(generator.random(len(term)) < chance)
         few = Training(*(array[..., kept] for array in self))
         weight = few.weight / chance[kept]
-        return few._replace(weight=weight / weight.sum())
+        return few._replace(weight=weight / weight.sum()), kept
 
 
 def _spread(offset: Array, weight: Array, fold: Array) -> Array:

@@ -106,6 +106,9 @@ class _Expansion(NamedTuple):
             second_order = one.counts * log1pmx((mean - 1).astype(dtype), mean.astype(dtype))
             return value + excess * (mean - 1) + second_order, None
 
+        if sigma.ndim == 1:
+            terms = add(0.0, (self.bins.columns(), self.excess))[0]
+            return total(terms) + ((ratio - 1) * self.slope if self.bins.straight else 0)
         # One bin at a time keeps the sum in cache, and in a loop that XLA vectorises.
         start = jnp.zeros(sigma.shape, dtype if self.bins.straight else float)
         value = jax.lax.scan(
@@ -131,21 +134,23 @@ def concave_window(conditional: Conditional, guess: Array, depth: Array, dtype: 
     above = jnp.minimum(_reach(found, 1, depth), jnp.minimum(room, 1e30 * peak))
     expansion = _Expansion.of(bins, peak, dtype)
 
-    def tighten(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        _, reach, iteration = state
+    def tighten(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        _, reach, short, long, iteration = state
         edge = peak + reach
         drop = -frozen(expansion).log_likelihood(edge, dtype) - tame * jnp.log(edge / peak)
-        off = (drop > 1.8 * depth) | ((drop < 0.85 * depth) & (reach < room))
+        too_long, too_short = drop > 1.8 * depth, (drop < 0.85 * depth) & (reach < room)
+        short, long = jnp.where(too_short, reach, short), jnp.where(too_long, reach, long)
         factor = jnp.sqrt(jnp.clip(1.15 * depth / jnp.maximum(drop, 1e-3), 1e-8, 10))
-        return (
-            reach,
-            jnp.where(off & (high > low), jnp.minimum(reach * factor, room), reach),
-            iteration + 1,
-        )
+        moved = jnp.minimum(reach * factor, room)
+        # Near a bin whose mean reaches zero, the drop is too steep for that step. A bracket that
+        # has closed there ends on its long side, which loses nothing.
+        moved = jnp.where((moved > short) & (moved < long), moved, (short + long) / 2)
+        closed = short > 0.85 * long
+        moved = jnp.where(closed, long, jnp.where(too_long | too_short, moved, reach))
+        return reach, jnp.where(high > low, moved, reach), short, long, iteration + 1
 
-    above = jax.lax.while_loop(
-        lambda s: jnp.any(s[0] != s[1]) & (s[2] < 30), tighten, (-1 - above, above, 0)
-    )[1]
+    start = (-1 - above, above, 0 * peak, jnp.full_like(peak, jnp.inf), 0)
+    above = jax.lax.while_loop(lambda s: jnp.any(s[0] != s[1]) & (s[-1] < 30), tighten, start)[1]
     # Ends on the support stay differentiable; the others have no mass beyond them to move.
     to_least = (below >= peak - low) | ((power < tame) & (below >= 0.7 * peak))
     lower = jnp.where(to_least, least, peak - below)

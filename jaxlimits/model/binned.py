@@ -1,5 +1,7 @@
 """The binned Poisson likelihood (eq. 4.12), as a function of σ at fixed nuisances."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 
@@ -72,6 +74,10 @@ class LinearSlice:
         return LinearSlice(
             totals, self.counts, None if self.floor is None else self.floor * unit, None
         )
+
+    def columns(self) -> "LinearSlice":
+        """With counts that broadcast against [bin, point]."""
+        return dataclasses.replace(self, counts=self.counts.reshape(len(self.counts), -1))
 
     def log_likelihood(self, sigma: Array) -> Array:
         return poisson(self.counts, self.means(sigma))

@@ -34,16 +34,35 @@ def log(x: Array) -> Array:
 
 def log1pmx(u: Array, one_plus_u: Array) -> Array:
     """ln(1 + u) − u. The caller gives 1 + u too, so that neither end loses digits."""
+    return (_traced_log1pmx if traced(u, one_plus_u) else _log1pmx)(u, one_plus_u)
+
+
+def _floored(ratio: Array) -> Array:
+    tiny = 1e-30 if ratio.dtype == np.float32 else 1e-150
+    return namespace(ratio).where(ratio > tiny, ratio, tiny)
+
+
+def _log1pmx(u: Array, one_plus_u: Array) -> Array:
     xp = namespace(u, one_plus_u)
-    single = u.dtype == np.float32
-    radius, order, tiny = (0.06, 6, 1e-30) if single else (0.01, 9, 1e-150)
+    radius, order = (0.06, 6) if u.dtype == np.float32 else (0.01, 9)
     near = xp.abs(u) < radius
     small = xp.where(near, u, 0)
     series = (-1) ** (order + 1) / order
     for power in range(order - 1, 1, -1):
         series = series * small + (-1) ** (power + 1) / power
-    ratio = xp.where(one_plus_u > tiny, one_plus_u, tiny)
-    return xp.where(near, series * small * small, log(ratio) - u)
+    return xp.where(near, series * small * small, log(_floored(one_plus_u)) - u)
+
+
+_traced_log1pmx = jax.custom_jvp(_log1pmx)
+
+
+@_traced_log1pmx.defjvp
+def _log1pmx_tangent(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Array:
+    """One division, where the series and the logarithm would take a dozen operations."""
+    u, one_plus_u = primals
+    usable = _floored(one_plus_u) == one_plus_u
+    slope = jnp.where(usable, -u / jnp.where(usable, one_plus_u, 1), -1)
+    return _traced_log1pmx(u, one_plus_u), slope * tangents[0]
 
 
 def smooth_step(u: Array) -> Array:

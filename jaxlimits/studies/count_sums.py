@@ -13,8 +13,8 @@ from jaxlimits.model.channels import is_proportional
 from jaxlimits.model.model import Model
 from jaxlimits.numerics.arrays import Array
 from jaxlimits.priors.signal import Correlated, SignalPrior
-from jaxlimits.studies.ensembles import Ensemble
-from jaxlimits.studies.toys import OK, ToyLimits
+from jaxlimits.studies.toys.ensembles import Ensemble
+from jaxlimits.studies.toys.limits import OK, ToyLimits
 
 _MAX_COUNTS = 3000
 _ANCHORS = 40

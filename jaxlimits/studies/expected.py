@@ -16,8 +16,8 @@ from jaxlimits.priors.signal import CORRELATED, SignalPrior, signal_prior
 from jaxlimits.results.base import Result, provenance
 from jaxlimits.results.display import Table, percent, with_error
 from jaxlimits.studies import count_sums
-from jaxlimits.studies.ensembles import MAX_TOYS, Ensemble
-from jaxlimits.studies.toys import FAILED, ToyLimits, analyse, count_statuses
+from jaxlimits.studies.toys.ensembles import MAX_TOYS, Ensemble
+from jaxlimits.studies.toys.limits import FAILED, ToyLimits, analyse, count_statuses
 
 BANDS = np.array([0.025, 0.16, 0.5, 0.84, 0.975])
 _DEFAULT_TOYS = 1000

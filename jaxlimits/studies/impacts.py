@@ -9,19 +9,19 @@ import numpy as np
 from jaxlimits.errors import ConvergenceError, JaxlimitsError
 from jaxlimits.inference import implicit
 from jaxlimits.inference.limits import posterior
-from jaxlimits.inference.points import Points, normalised
 from jaxlimits.inference.posterior import Posterior
 from jaxlimits.inference.results import Limit
 from jaxlimits.inference.settings import Settings, checked_level
 from jaxlimits.model.base import BaseModel
-from jaxlimits.numerics.arrays import Array, double_precision
+from jaxlimits.numerics import devices
+from jaxlimits.numerics.arrays import double_precision
 from jaxlimits.priors.signal import CORRELATED, SignalPrior
 from jaxlimits.results.base import Result
 from jaxlimits.results.display import Table, with_error
+from jaxlimits.studies.pinning import Change, Pinning
 
-_POINTS = 4096
+_POINTS = (1024, 4096, 16384)
 _MAX_REWEIGHTED = 24  # nuisances fixed at once
-_LEAST_EFFECTIVE = 150
 _SHOWN = 20
 
 
@@ -82,90 +82,6 @@ class Impacts(Result):
         return Table(f"Impacts on {self.limit.table().title}{more}", rows, _HEADER)
 
 
-class _Pinning:
-    """Turns draws from the posterior into weighted draws with some nuisances held.
-
-    The other coordinates move along their regression on the held ones, which preserves volume
-    and keeps the control regions fitted. The held ones stay behind as dummies with a normal
-    density, so the weights need nothing but the posterior at the moved points.
-    """
-
-    def __init__(self, points: Points, limit: Limit) -> None:
-        self.points, self.cut, self.levels = (
-            points,
-            np.array([limit.value]),
-            np.array([limit.level]),
-        )
-        found = points.measure(self.cut)
-        self.weight = points.weights(found)
-        self.base = points.quantiles(self.levels, self.cut, 0.01)
-        self.influence = self._influence(points, self.base.values, self.base.density)
-        self.centred = points.position - (points.position @ self.weight)[:, None]
-
-    def _influence(self, points: Points, cut: Array, density: Array) -> Array:
-        found = points.measure(cut)
-        weight, above = points.weights(found), found.masses.above[0]
-        return weight * (above - weight @ above) / density
-
-    def change(self, index: list[int], held: Array) -> tuple[float, float] | None:
-        """The change in the limit and its error, or None if too few points keep any weight."""
-        position, weight = self.points.position, self.weight
-        z, offset = position[index], self.centred[index]
-        features, goal = np.vstack([z, z * z]), np.append(held, held * held)
-        centred = features - (features @ weight)[:, None]
-        covariance = centred * weight @ centred.T
-        slopes = np.linalg.solve(covariance, centred * weight @ self.centred.T)
-        # Slopes that are only noise would add to the weights' variance.
-        size = np.einsum("fi,fg,gi->i", slopes, covariance, slopes) / (
-            self.centred**2 @ weight + 1e-300
-        )
-        slopes *= size > 4 * len(features) * (weight @ weight)
-        moved = position + slopes.T @ (goal[:, None] - features)
-        moved[index] = held[:, None]
-        dummy = -0.5 * (
-            offset * np.linalg.solve(0.8 * covariance[: len(index), : len(index)], offset)
-        ).sum(axis=0)
-        dummy = dummy if len(index) > 1 else _log_split_normal(z[0], weight)
-        pinned = dataclasses.replace(
-            self.points, position=moved, log_proposal=self.points.log_proposal - dummy
-        )
-        found = pinned.measure(self.base.values)
-        if not np.isfinite(found.masses.log_mass.max()):
-            return None
-        new = normalised(found.masses.log_mass - pinned.log_proposal)
-        if 1 / (new @ new) < _LEAST_EFFECTIVE:
-            return None
-        marginal = pinned.summarise(found, self.base.values)
-        tail, wanted, sign = (
-            (marginal.above, 1 - self.levels, 1)
-            if self.levels >= 0.5
-            else (marginal.below, self.levels, -1)
-        )
-        excess = np.log(np.maximum(tail, 1e-300) / wanted)
-        if abs(excess[0]) < 0.1:
-            value = self.base.values + sign * excess * tail / marginal.density
-            influence = new * (found.masses.above[0] - marginal.above) / marginal.density
-        else:
-            value, _, density = pinned.quantiles(self.levels, self.base.values, 0.03)
-            influence = self._influence(pinned, value, density)
-        return float(value[0] - self.base.values[0]), float(
-            self.points.error(influence - self.influence)
-        )
-
-
-def _log_split_normal(z: Array, weight: Array) -> Array:
-    """A smooth density with the skewness of the draws: a normal on each side of their peak."""
-    centre = weight @ z
-    skew = weight @ (z - centre) ** 3 / (weight @ (z - centre) ** 2)
-    centre -= np.clip(skew / 2, -np.std(z) / 2, np.std(z) / 2)
-    upper = z > centre
-    widths = [
-        np.average((z[side] - centre) ** 2, weights=weight[side] + 1e-300)
-        for side in (upper, ~upper)
-    ]
-    return -0.5 * (z - centre) ** 2 / (0.97 * np.where(upper, *widths))
-
-
 @double_precision
 def impacts(
     model: BaseModel, *, level: float = 0.95, prior: SignalPrior | str = CORRELATED, **settings: Any
@@ -181,11 +97,11 @@ def impacts(
     names = [p.name for p in model.sampled]
     if not names:
         raise JaxlimitsError("the model has no floating nuisances")
-    points = found.points.first(_POINTS)
-    pinning = None if found.exact else _Pinning(points, limit)
-    sample = implicit.sample_of(
-        dataclasses.replace(found.run, points=points), level, found.settings.precision
-    )
+    points = found.points.first(_POINTS[1])
+    # The derivatives are those of these points' own limit.
+    own = points.quantiles(np.array([level]), np.array([limit.value]), 1e-3)
+    run = dataclasses.replace(found.run, points=points, quantiles=own)
+    sample = implicit.sample_of(run, level, found.settings.precision)
     slopes = np.asarray(
         implicit.width_derivatives(
             found.problem.target, sample, implicit.rule_for(points), model.vector({})
@@ -196,13 +112,9 @@ def impacts(
     subjects = [(name, [name], False) for name in names] + [
         (g, members, True) for g, members in groups.items() if members
     ]
-    rows = []
-    for name, members, is_group in subjects:
-        parameters = [model.parameters[member] for member in members]
-        change, method = None, "reweighted"
-        if pinning and len(members) <= _MAX_REWEIGHTED:
-            held = np.array([p.prior.coordinate(p.start) for p in parameters])
-            change = pinning.change([1 + names.index(member) for member in members], held)
+    rows, changes = [], _changes(found, limit, [members for _, members, _ in subjects])
+    for (name, members, is_group), change in zip(subjects, changes, strict=True):
+        parameters, method = [model.parameters[member] for member in members], "reweighted"
         if change is None:
             change, method = _rerun(found, limit, members)
         pull = width = None
@@ -237,6 +149,28 @@ def impacts(
         notes=limit.notes,
         provenance=limit.provenance,
     )
+
+
+def _changes(found: Posterior, limit: Limit, subjects: list[list[str]]) -> list[Change | None]:
+    """By reweighting. Most nuisances matter little, and few points show that."""
+    changes: list[Change | None] = [None] * len(subjects)
+    sampled, bend = found.model.sampled, found.problem.chart["bend"]
+    held = bend.inverse(np.array([p.prior.coordinate(p.start) for p in sampled]))
+    position = {p.name: i for i, p in enumerate(sampled)}
+    indices = [np.array([position[name] for name in members]) for members in subjects]
+    waiting = [i for i, index in enumerate(indices) if len(index) <= _MAX_REWEIGHTED]
+    size = 0
+    for count in () if found.exact else _POINTS:
+        points = found.points.first(count)
+        if not waiting or len(points.log_proposal) == size:
+            break
+        pinning, size = Pinning(points, limit), len(points.log_proposal)
+        tasks = [(1 + indices[i], held[indices[i]]) for i in waiting]
+        with devices.quiet_blas():
+            for i, change in zip(waiting, devices.pipeline(pinning.change, tasks), strict=True):
+                changes[i] = change or changes[i]
+        waiting = [i for i in waiting if not (c := changes[i]) or c.error > limit.error / 2]
+    return changes
 
 
 def _rerun(found: Posterior, limit: Limit, members: list[str]) -> tuple[Any, str]:

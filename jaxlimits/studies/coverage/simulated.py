@@ -11,8 +11,8 @@ from jaxlimits.numerics.arrays import double_precision, real, require
 from jaxlimits.priors.signal import CORRELATED, SignalPrior, signal_prior
 from jaxlimits.results.base import provenance
 from jaxlimits.studies.coverage.result import Coverage
-from jaxlimits.studies.ensembles import Ensemble
-from jaxlimits.studies.toys import FAILED, analyse, count_statuses
+from jaxlimits.studies.toys.ensembles import Ensemble
+from jaxlimits.studies.toys.limits import FAILED, analyse, count_statuses
 
 
 @double_precision

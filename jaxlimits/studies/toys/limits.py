@@ -1,6 +1,7 @@
 """A limit and a status for every pseudo-experiment, with none dropped."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,8 +14,9 @@ from jaxlimits.numerics import devices
 from jaxlimits.numerics.arrays import Array, double_precision
 from jaxlimits.priors.signal import SignalPrior
 from jaxlimits.studies.cluster import completed
-from jaxlimits.studies.ensembles import Toys
-from jaxlimits.studies.toy_sampler import Batch, Plan, make_plan
+from jaxlimits.studies.toys.ensembles import Toys
+from jaxlimits.studies.toys.plan import Plan, make_plan
+from jaxlimits.studies.toys.solve import solve
 
 OK, RETRIED, FAILED = "ok", "retried", "failed"
 _BLOCK = 2500  # pseudo-experiments that share a seed, and a worker
@@ -29,7 +31,7 @@ class ToyLimits(NamedTuple):
 
 @double_precision
 def _solve_block(
-    plan: Plan,
+    plan: Plan | None,
     toys: Toys,
     prior: SignalPrior,
     level: float,
@@ -39,11 +41,11 @@ def _solve_block(
 ) -> ToyLimits:
     count, clock = toys.counts.shape[1], Clock(dataclasses.replace(settings, progress=None))
     limit, error = np.full((2, count), np.nan)
-    if plan.proposal is not None:
-        batch = Batch(plan, toys, prior, level, [settings.seed, 2, number])
-        limit, error = batch.solve(
-            settings.precision, truth, lambda: clock.tick("pseudo-experiments", 0)
-        )
+    if plan is not None:
+        source = plan.source(plan.block(toys), np.random.default_rng([settings.seed, 2, number]))
+        tick = functools.partial(clock.tick, "pseudo-experiments", 0)
+        with devices.quiet_blas():
+            limit, error = solve(source, plan.centre, settings.precision, truth, tick)
     status = np.where(np.isnan(limit), RETRIED, OK).astype("U7")
     for i in np.flatnonzero(np.isnan(limit)).tolist():
         for attempt in range(2):

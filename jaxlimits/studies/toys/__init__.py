@@ -1,0 +1,1 @@
+"""Pseudo-experiments: where they come from, and their limits, many to a compiled call."""

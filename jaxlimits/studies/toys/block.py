@@ -1,0 +1,77 @@
+"""A block of pseudo-experiments as one target, whose counts and priors differ from point to point."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlimits.inference.measure import Measurement, measure
+from jaxlimits.inference.problem import Problem
+from jaxlimits.inference.target import Target
+from jaxlimits.model import space
+from jaxlimits.numerics import devices
+from jaxlimits.numerics.arrays import Array
+from jaxlimits.studies.toys.ensembles import Toys
+
+
+class Block:
+    def __init__(self, problem: Problem, toys: Toys) -> None:
+        self.problem, self.toys, self.count = problem, toys, toys.counts.shape[1]
+        self.families = self._families() if toys.priors else None
+        self.batch = devices.batch_size(problem.width // 2, 128, 1024)
+
+    def _families(self) -> tuple[Any, ...]:
+        sampled = self.problem.model.sampled
+        priors = [
+            self.toys.priors.get(p.name)
+            or jax.tree.map(lambda a: a + np.zeros(self.count), p.prior)
+            for p in sampled
+        ]
+        return tuple(
+            jax.tree.map(lambda *rows: np.stack(rows), *(priors[i] for i in group))
+            for group in space.by_family(sampled).values()
+        )
+
+    def surprise(self, centre: Array) -> Array:
+        """n − ν on a square-root scale, on which a posterior's response stays linear for longer.
+
+        ν is the reference's count, moved as a toy's own priors move the background at `centre`.
+        """
+        reference, means = self.toys.reference, self.toys.reference.observed[:, None]
+        if self.families:
+            common, z = (
+                self.problem.model.likelihood.space,
+                self.problem.coordinates(centre[:, None]),
+            )
+            own = dataclasses.replace(common, families=self.families)
+            x = np.hstack([common.unfold(z)[0], own.unfold(z.repeat(self.count, axis=1))[0]])
+            x[-1] = 0
+            moved = reference.means(x)
+            means = np.maximum(means + moved[:, 1:] - moved[:, :1], 0)
+        root = np.sqrt(means + 0.375)
+        return 2 * root * (np.sqrt(self.toys.counts + 0.375) - root)
+
+    def measure(self, toy: Array, position: Array, cut: Array) -> tuple[Measurement, Array]:
+        """At a batch of positions along which these toys alternate. Also each point's cut."""
+        problem, repeats = self.problem, position.shape[1] // len(toy)
+        target, cuts = self.given(problem.target, toy, repeats), np.tile(cut[None, toy], repeats)
+        depth = np.float64(problem.depth)
+        packed = measure(target, devices.spread(position), cuts, problem.rule, depth)[0]
+        return problem.completed(np.asarray(packed), cuts), cuts
+
+    def given(self, target: Target, toy: Array, repeats: int) -> Target:
+        """The target with the counts and priors of these toys, repeated along the points."""
+        counts, families = jax.tree.map(
+            lambda array: np.tile(array[..., toy], repeats), (self.toys.counts, self.families)
+        )
+        own = dataclasses.replace(
+            target.likelihood.space, families=families or target.likelihood.space.families
+        )
+        likelihood = dataclasses.replace(target.likelihood, counts=counts, space=own)
+        return dataclasses.replace(target, likelihood=likelihood)
+
+
+def in_rows(toy: Array, width: int) -> Array:
+    """The indices in rows of equal length, padded with −1."""
+    return np.pad(toy, (0, -len(toy) % width), constant_values=-1).reshape(-1, width)
