@@ -84,7 +84,9 @@ def split(window: Window, cuts: Array, rule: Rule, root: Array) -> Masses:
     sigma, log_weight = _nodes(start, stop, rule, root)
     possible = (cuts >= window.support[0]) & (cuts <= window.support[1])
     nodes = jnp.vstack([sigma.reshape(-1, len(middle)), jnp.where(possible, cuts, middle)])
-    values, at_cuts = jnp.split(window.relative(jnp.maximum(nodes, 1e-140)), [len(nodes) - len(cuts)])
+    values, at_cuts = jnp.split(
+        window.relative(jnp.maximum(nodes, 1e-140)), [len(nodes) - len(cuts)]
+    )
     terms = jnp.exp(values.reshape(sigma.shape) + log_weight)
     panels = jnp.where(stop > start, matmul(np.ones((1, rule.order)), terms)[:, 0], 0)
     found = jnp.isfinite(window.log_peak) & (panels[0] + panels[1] != 0)

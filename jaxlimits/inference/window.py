@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxlimits.inference.target import Conditional
 from jaxlimits.model.binned import LinearSlice, weigh
-from jaxlimits.numerics.arrays import Array, total
+from jaxlimits.numerics.arrays import Array, matmul, total
 from jaxlimits.numerics.special import log1pmx
 
 frozen = jax.lax.stop_gradient
@@ -99,9 +100,11 @@ class _Expansion(NamedTuple):
         def add(value: Array, row: tuple[LinearSlice, Array]) -> tuple[Array, None]:
             one, excess = row
             if one.straight:
-                return value + one.counts * log1pmx(
-                    change * one.totals.signal, one.means(short)
-                ), None
+                # A product, whose transpose is far faster than that of broadcasting.
+                signal = one.totals.signal
+                if sigma.ndim > 1:
+                    signal = matmul(np.ones((len(sigma), 1), dtype), signal[None])
+                return value + one.counts * log1pmx(change * signal, one.means(short)), None
             mean = one.means(ratio)
             second_order = one.counts * log1pmx((mean - 1).astype(dtype), mean.astype(dtype))
             return value + excess * (mean - 1) + second_order, None

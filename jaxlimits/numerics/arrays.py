@@ -91,7 +91,22 @@ def matmul(left: Array, right: Array) -> Array:
     """A matrix product that never drops to TF32 on a GPU."""
     if not traced(left, right):
         return left @ right
+    if left.ndim == 1 and right.ndim == 2:
+        dtype = jnp.result_type(left, right)
+        return _weighted_sum(left.astype(dtype), right.astype(dtype))
     return jnp.matmul(left, right, precision="highest")
+
+
+@jax.custom_jvp
+def _weighted_sum(weights: Array, array: Array) -> Array:
+    return jnp.matmul(weights, array, precision="highest")
+
+
+# A product's own gradient holds a transpose, which stops XLA from vectorising all around it.
+_weighted_sum.defjvps(
+    lambda tangent, _, weights, array: jnp.matmul(tangent, array, precision="highest"),
+    lambda tangent, _, weights, array: (weights[:, None] * tangent).sum(axis=0),
+)
 
 
 def total(array: Array) -> Array:

@@ -162,15 +162,22 @@ def _changes(found: Posterior, limit: Limit, subjects: list[list[str]]) -> list[
     size = 0
     for count in () if found.exact else _POINTS:
         points = found.points.first(count)
-        if not waiting or len(points.log_proposal) == size:
+        if not waiting or (count == _POINTS[-1] and len(points.log_proposal) == size):
             break
-        pinning, size = Pinning(points, limit), len(points.log_proposal)
+        pinning, size = Pinning(points, limit, shear=size > 0), len(points.log_proposal)
         tasks = [(1 + indices[i], held[indices[i]]) for i in waiting]
         with devices.quiet_blas():
             for i, change in zip(waiting, devices.pipeline(pinning.change, tasks), strict=True):
-                changes[i] = change or changes[i]
-        waiting = [i for i in waiting if not (c := changes[i]) or c.error > limit.error / 2]
+                options = filter(None, (change, changes[i]))
+                changes[i] = min(options, key=lambda option: option.error, default=None)
+        waiting = [i for i in waiting if not _settled(changes[i], limit, pinning.shear)]
     return changes
+
+
+def _settled(change: Change | None, limit: Limit, refined: bool) -> bool:
+    if change is None or change.error > limit.error:
+        return False
+    return refined or change.error < limit.error / 3 or abs(change.value) < 2.5 * limit.error
 
 
 def _rerun(found: Posterior, limit: Limit, members: list[str]) -> tuple[Any, str]:

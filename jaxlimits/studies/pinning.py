@@ -20,12 +20,13 @@ class Change(NamedTuple):
 class Pinning:
     """Turns draws from the posterior into weighted draws with some nuisances held.
 
-    The other coordinates move along their regression on the held ones, which preserves volume
-    and keeps the control regions fitted. The held ones stay behind as dummies with a normal
-    density, so the weights need nothing but the posterior at the moved points.
+    With `shear`, the other coordinates move along their regression on the held ones, which
+    preserves volume and keeps the control regions fitted. The held ones stay behind as dummies
+    with a normal density, so the weights need nothing but the posterior at the moved points.
     """
 
-    def __init__(self, points: Points, limit: Limit) -> None:
+    def __init__(self, points: Points, limit: Limit, shear: bool) -> None:
+        self.shear = shear
         self.points, self.cut, self.levels = (
             points,
             np.array([limit.value]),
@@ -36,31 +37,35 @@ class Pinning:
         self.base = points.quantiles(self.levels, self.cut, 0.01)
         self.influence = self._influence(points, self.base.values, self.base.density)
         self.centred = points.position - (points.position @ self.weight)[:, None]
+        self.variance = self.centred**2 @ self.weight + 1e-300
 
     def _influence(self, points: Points, cut: Array, density: Array) -> Array:
         found = points.measure(cut)
         weight, above = points.weights(found), found.masses.above[0]
         return weight * (above - weight @ above) / density
 
+    def _sheared(self, z: Array, held: Array) -> Array:
+        weight, features = self.weight, np.vstack([z, z * z])
+        centred = features - (features @ weight)[:, None]
+        covariance = centred * weight @ centred.T
+        slopes = np.linalg.solve(covariance, centred * weight @ self.centred.T)
+        # Slopes that are only noise would add to the weights' variance.
+        size = ((covariance @ slopes) * slopes).sum(axis=0) / self.variance
+        slopes *= size > 8 * len(features) * (weight @ weight)
+        moved = slopes.T @ (np.append(held, held * held)[:, None] - features)
+        moved += self.points.position
+        return moved
+
     def change(self, pins: tuple[Array, Array]) -> Change | None:
         """With these coordinates at these values; None if too few points keep any weight."""
         index, held = pins
         position, weight = self.points.position, self.weight
         z, offset = position[index], self.centred[index]
-        features, goal = np.vstack([z, z * z]), np.append(held, held * held)
-        centred = features - (features @ weight)[:, None]
-        covariance = centred * weight @ centred.T
-        slopes = np.linalg.solve(covariance, centred * weight @ self.centred.T)
-        # Slopes that are only noise would add to the weights' variance.
-        size = np.einsum("fi,fg,gi->i", slopes, covariance, slopes) / (
-            self.centred**2 @ weight + 1e-300
-        )
-        slopes *= size > 4 * len(features) * (weight @ weight)
-        moved = position + slopes.T @ (goal[:, None] - features)
+        moved = self._sheared(z, held) if self.shear else position.copy()
         moved[index] = held[:, None]
-        dummy = -0.5 * (
-            offset * np.linalg.solve(0.8 * covariance[: len(index), : len(index)], offset)
-        ).sum(axis=0)
+        dummy = -0.5 * (offset * np.linalg.solve(0.8 * offset * weight @ offset.T, offset)).sum(
+            axis=0
+        )
         dummy = dummy if len(index) > 1 else _log_split_normal(z[0], weight)
         pinned = dataclasses.replace(
             self.points, position=moved, log_proposal=self.points.log_proposal - dummy
@@ -78,9 +83,11 @@ class Pinning:
             else (marginal.below, self.levels, -1)
         )
         excess = np.log(np.maximum(tail, 1e-300) / wanted)
-        if abs(excess[0]) < 0.1:
+        if abs(excess[0]) < 0.15:
             value = self.base.values + sign * excess * tail / marginal.density
             influence = new * (found.masses.above[0] - marginal.above) / marginal.density
+        elif not self.shear:
+            return None
         else:
             value, _, density = pinned.quantiles(self.levels, self.base.values, 0.03)
             influence = self._influence(pinned, value, density)

@@ -40,7 +40,10 @@ class ToyImportance:
     ) -> None:
         self.block, self.sums, self.generator = block, sums, generator
         self.proposal, self.joint = devices.resident(proposal.aimed()), block.problem.rule is None
-        self.lattice, self.drawn = Lattice(generator, UNITS, block.count), np.zeros(block.count, int)
+        self.lattice, self.drawn = (
+            Lattice(generator, UNITS, block.count),
+            np.zeros(block.count, int),
+        )
         self.shift = shift * np.append(self.joint, np.ones(len(shift) - 1))[:, None]
 
     def _tasks(self, shares: Array) -> list[_Task]:
@@ -51,9 +54,7 @@ class ToyImportance:
         calls = (slice(start, start + _CALLS) for start in range(0, len(toy), _CALLS))
         return [_Task(toy[c], number[c], [new_seed(self.generator) for _ in toy[c]]) for c in calls]
 
-    def _draw(
-        self, task: _Task
-    ) -> tuple[Shares, list[Array], Array, Measurement]:
+    def _draw(self, task: _Task) -> tuple[Shares, list[Array], Array, Measurement]:
         positions, parts = [], []
         for lots, number, seed in zip(*task, strict=True):
             even = None if self.joint else self.lattice.at(number, lots)
@@ -66,7 +67,12 @@ class ToyImportance:
         found, cuts, log_proposal = joined(parts)
         drawn = self.joint or self.block.problem.dimension
         log_weight = found.masses.log_mass - (log_proposal if drawn else 0)
-        return self.sums.shares(task.toy, log_weight, found.masses, cuts), positions, log_weight, found
+        return (
+            self.sums.shares(task.toy, log_weight, found.masses, cuts),
+            positions,
+            log_weight,
+            found,
+        )
 
     def add(self, shares: Array, tick: Callable[[], None]) -> None:
         """Give each pseudo-experiment this many more shares of points."""
