@@ -4,13 +4,13 @@ The chains move on the model's draft, tilted toward eq. 5.10. Each draw is weigh
 exact posterior over that density, and σ is then integrated out at it.
 """
 
-import functools
 from collections.abc import Iterator
 
 import jax
 import numpy as np
 
 from jaxlimits.errors import ConvergenceError
+from jaxlimits.inference.funnels import Funnels, find_funnels
 from jaxlimits.inference.hamiltonian import BLOCK, Block, Tilt, Tuning, advance
 from jaxlimits.inference.laplace import Mode
 from jaxlimits.inference.measure import Measurement
@@ -24,6 +24,7 @@ from jaxlimits.numerics.arrays import Array, joined
 from jaxlimits.numerics.randomness import new_seed, normals
 
 _WINDOWS = (1, 1, 2, 2, 4, 4, 8, 16, 32, 64, 128, 256)  # in blocks
+_FUNNEL_BLOCKS = 32
 _GROUPS = 2
 _WARM = 0.35
 MAX_RHAT = 1.12
@@ -113,7 +114,7 @@ class Chains:
         self.count = _count(problem)
         self.tuning = _first_tuning(mode.whitening, len(levels))
         self.step_size = np.float64(0.7 / (problem.dimension + 1) ** 0.25)
-        self.position = self._scatter(mode)
+        self.position, self.funnels = self._scatter(mode), find_funnels(problem, mode)
         self.mixing = Mixing(mode.whitening.mean)
 
     def _scatter(self, mode: Mode) -> Array:
@@ -128,7 +129,12 @@ class Chains:
     def advance(self) -> Block:
         """Chains move in two groups, since two small programs use two cores better than one."""
         groups = [(start, new_seed(self.generator)) for start in np.hsplit(self.position, _GROUPS)]
-        run = functools.partial(advance_group, self.problem.draft, self.tuning, self.step_size)
+        draft, tuning = self.problem.draft, self.tuning
+
+        def run(group: tuple[Array, Array]) -> Block:
+            start = self.funnels.crossed(draft, tuning.tilt, *group)
+            return advance_group(draft, tuning, self.step_size, (start, group[1]))
+
         parts = list(devices.pipeline(run, groups))
         states, accepted = joined([part[:2] for part in parts])
         block = Block(states, accepted, np.mean([part.step_size for part in parts], axis=0))
@@ -153,13 +159,28 @@ class Chains:
                 )
                 self.tuning = self.tuning._replace(gain=np.float64(0))
                 self._respawn(blocks[-1])
-                self.mixing = Mixing(self.position.mean(axis=1))
                 return blocks
             self._adapt(blocks, first=number == 0)
         raise ConvergenceError(
             f"the chains did not mix in {BLOCK * sum(_WINDOWS):,} trajectories ({self._state()}). "
             "The posterior may have separate peaks, or a free parameter that no data constrain"
         )
+
+    def fill_funnels(self) -> int:
+        """Go on warming up if a funnel holds much of the tail; return the least draws it needs."""
+        if not len(self.funnels.coordinates):
+            return 0
+        states = [self.advance().states for _ in range(4)]
+        position = np.hstack([np.hstack(state.position) for state in states])
+        lift = self.tuning.tilt.factor(np.ravel([state.sigma for state in states]))
+        shares = self.funnels.shares(position[:, lift >= np.quantile(lift, 0.85)])
+        self.funnels = Funnels(*(column[shares > 0.03] for column in self.funnels))
+        if shares.max() < 0.15:
+            return 0
+        for _ in range(_FUNNEL_BLOCKS):
+            self.clock.tick("warm-up", 0.95)
+            self.advance()
+        return 2 * _FUNNEL_BLOCKS * BLOCK * self.count
 
     def _state(self) -> str:
         worst = int(np.argmax(self.mixing.between()))
@@ -195,7 +216,6 @@ class Chains:
         self.position = position[
             :, self.generator.choice(len(odds), self.count, p=odds / odds.sum())
         ]
-        self.mixing = Mixing(self.position.mean(axis=1))
 
     def _respawn(self, block: Block) -> Array:
         """Restart stuck or stranded chains from healthy ones; return which were healthy."""

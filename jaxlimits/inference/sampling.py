@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxlimits.errors import ConvergenceError
 from jaxlimits.inference import cost
-from jaxlimits.inference.chains import Chains
+from jaxlimits.inference.chains import Chains, Mixing
 from jaxlimits.inference.importance import Sampler
 from jaxlimits.inference.laplace import Mode, bent
 from jaxlimits.inference.measure import Measurement
@@ -48,8 +48,7 @@ class MonteCarlo:
         self.trial_size = int(np.clip(128 * problem.dimension, _TRIAL / 4, _TRIAL))
         warm = self._warm_up()
         self.start, self.warm = warm.quantiles(), warm.measured()
-        self.pilot = self._chain_stream()
-        self.pilot.add(LEAST_DRAWS // 2)
+        self._new_pilot()
         self.restarted = False
 
     def _warm_up(self) -> Stream:
@@ -80,6 +79,8 @@ class MonteCarlo:
         return self.by_chains(f"importance sampling was set aside: {outcome}")
 
     def by_chains(self, reason: str) -> Run:
+        if least := self.chains.fill_funnels():
+            self._new_pilot()
         stream, chains = self.pilot, self.chains
 
         def complaint() -> str | None:
@@ -91,7 +92,8 @@ class MonteCarlo:
                 chains.shorten_steps()
             return failure
 
-        failure = stream.finish("hmc", stream.needed(self.settings.precision), complaint, 200)
+        planned = stream.needed(self.settings.precision)
+        failure = stream.finish("hmc", planned, complaint, 200, least)
         if failure:
             raise ConvergenceError(f"the chains did not converge: {failure}")
         extra = {
@@ -176,15 +178,18 @@ class MonteCarlo:
             sampler.source(), sampler.units, self.levels, start, sampler.joint, self.clock, keep
         )
 
-    def _chain_stream(self) -> Stream:
+    def _new_pilot(self) -> None:
         chains, keep = self.chains, self.settings.keep
-        return Stream(chains.draws, chains.count, self.levels, self.start, False, self.clock, keep)
+        chains.mixing = Mixing(chains.position.mean(axis=1))
+        self.pilot = Stream(
+            chains.draws, chains.count, self.levels, self.start, False, self.clock, keep
+        )
+        self.pilot.add(LEAST_DRAWS // 2)
 
     def _restart_chains(self, stream: Stream) -> None:
         self.chains.restart(stream.points())
         self.restarted = True
-        self.pilot = self._chain_stream()
-        self.pilot.add(LEAST_DRAWS)
+        self._new_pilot()
 
     @staticmethod
     def _fits_well(stream: Stream) -> bool:

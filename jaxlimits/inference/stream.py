@@ -81,21 +81,27 @@ class Stream:
         )
 
     def finish(
-        self, name: str, planned: float, complaint: Callable[[], str | None], patience: float
+        self,
+        name: str,
+        planned: float,
+        complaint: Callable[[], str | None],
+        patience: float,
+        least: int = 0,
     ) -> str | None:
         """Draw until the precision and the checks are met, or return the check that stays unmet.
 
         Rounds are sized beforehand, with a margin, so that stopping rarely depends on luck.
         """
         clock, settings, grace = self.clock, self.clock.settings, np.inf
-        goal = settings.samples or max(1.2 * planned, LEAST_DRAWS)
+        goal = settings.samples or max(1.2 * planned, LEAST_DRAWS, least)
         state = ""
         while True:
             # A long plan is revised as it goes, since one large term can inflate it.
             count = int(min(goal, 1.5 * self.tally.count + 8 * LEAST_DRAWS)) - self.tally.count
             if count > 0:
                 self.add(count, lambda: clock.tick(name, self.tally.count / goal, state))  # noqa: B023
-            found, needed, failure = self.quantiles(), self.needed(settings.precision), complaint()
+            found, failure = self.quantiles(), complaint()
+            needed = max(self.needed(settings.precision), least)
             failure = "too few points lie beyond the limit" if self.lost else failure
             state = failure or f"the relative error is {(found.errors / found.values).max():.2g}"
             if failure:

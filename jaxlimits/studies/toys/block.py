@@ -1,4 +1,4 @@
-"""A block of pseudo-experiments as one target, whose counts and priors differ from point to point."""
+"""Many pseudo-experiments as one target, whose counts and priors differ from point to point."""
 
 import dataclasses
 from typing import Any

@@ -1,10 +1,13 @@
 """A few chains for each of many pseudo-experiments, where no proposal fits the posterior."""
 
+import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxlimits.inference.chains import advance_group, log_proposal_of
+from jaxlimits.inference.funnels import AT_ONCE, Funnels
 from jaxlimits.inference.hamiltonian import BLOCK, Tilt, Tuning
 from jaxlimits.numerics import devices
 from jaxlimits.numerics.arrays import Array
@@ -16,6 +19,12 @@ _MOST_WARM_UP = 12  # shares
 _LEAST_ACCEPTANCE = 0.45
 
 
+class Moves(NamedTuple):
+    tuning: Tuning
+    step_size: Array
+    funnels: Funnels
+
+
 class ToyChains:
     """They take the mass matrix and the step size that the reference's chains settled on."""
 
@@ -25,13 +34,12 @@ class ToyChains:
     def __init__(
         self,
         block: Block,
-        tuning: Tuning,
-        step_size: Array,
+        moves: Moves,
         starts: Array,
         sums: Sums,
         generator: np.random.Generator,
     ) -> None:
-        self.block, self.tuning, self.step_size = block, tuning, step_size
+        self.block, (self.tuning, self.step_size, self.funnels) = block, moves
         self.position = starts  # [coordinate, unit, toy]
         self.sums, self.generator = sums, generator
         self.lots = min(block.batch // self.share, 128 if devices.accelerated() else 4)
@@ -42,12 +50,12 @@ class ToyChains:
         (toy, seed), tilt = task, self.tuning.tilt
         owner, size = np.tile(toy, UNITS), len(self.position)
         cut = self.tilted_at[None, owner]
-        moved = advance_group(
-            self.block.given(self.block.problem.draft, toy, UNITS),
-            self.tuning._replace(tilt=Tilt(cut, cut * tilt.width / tilt.cut, tilt.boost)),
-            self.step_size,
-            (self.position[..., toy].reshape(size, -1), seed),
-        )
+        tilt = Tilt(cut, cut * tilt.width / tilt.cut, tilt.boost)
+        given = functools.partial(self.block.given, self.block.problem.draft, toy)
+        start = self.position[..., toy].reshape(size, -1)
+        start = self.funnels.crossed(given(UNITS * AT_ONCE), tilt, start, seed)
+        tuning = self.tuning._replace(tilt=tilt)
+        moved = advance_group(given(UNITS), tuning, self.step_size, (start, seed))
         states, real = moved.states, toy >= 0
         for kept, new in (
             (self.position, states.position[-1]),

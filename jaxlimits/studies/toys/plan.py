@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from jaxlimits.inference import engine
-from jaxlimits.inference.hamiltonian import Tuning
 from jaxlimits.inference.importance import Sampler
 from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.proposal import Proposal
@@ -16,7 +15,7 @@ from jaxlimits.inference.settings import Clock, Settings
 from jaxlimits.numerics.arrays import Array
 from jaxlimits.priors.signal import SignalPrior
 from jaxlimits.studies.toys.block import Block
-from jaxlimits.studies.toys.chains import ToyChains
+from jaxlimits.studies.toys.chains import Moves, ToyChains
 from jaxlimits.studies.toys.ensembles import Toys
 from jaxlimits.studies.toys.importance import ToyImportance, weighted_means
 from jaxlimits.studies.toys.sums import UNITS, Sums
@@ -52,7 +51,7 @@ class Plan:
     response: Response
     limit: float
     slope: float  # of the log tail probability, against ln σ
-    sampler: Proposal | tuple[Tuning, Array, Array]  # or the chains' tuning, step and positions
+    sampler: Proposal | tuple[Moves, Array]  # or the chains' moves and positions
 
     def block(self, toys: Toys) -> Block:
         return Block(_problem(toys, self.prior, self.level).changed(**self.chart), toys)
@@ -62,10 +61,10 @@ class Plan:
         sums = Sums(self.limit * np.exp(np.clip(moved[-1], -1.5, 2)), self.level, self.slope)
         if isinstance(self.sampler, Proposal):
             return ToyImportance(block, self.sampler, moved[:-1], sums, generator)
-        tuning, step_size, positions = self.sampler
+        moves, positions = self.sampler
         picks = generator.integers(positions.shape[1], size=(UNITS, block.count))
         starts = positions[:, picks] + moved[:-1, None]
-        return ToyChains(block, tuning, step_size, starts, sums, generator)
+        return ToyChains(block, moves, starts, sums, generator)
 
 
 def _problem(toys: Toys, prior: SignalPrior, level: float) -> Problem:
@@ -98,8 +97,10 @@ def make_plan(toys: Toys, prior: SignalPrior, level: float, settings: Settings) 
         if efficiency > _LEAST_EFFICIENCY:
             return plan
     chains = pilot.chains
+    if chains.fill_funnels():
+        return None
     tuning = chains.tuning._replace(steps=np.int64(np.round(chains.tuning.steps / _CAUTION)))
-    sampler = tuning, chains.step_size * _CAUTION, chains.position
+    sampler = Moves(tuning, chains.step_size * _CAUTION, chains.funnels), chains.position
     return dataclasses.replace(plan, response=response, sampler=sampler)
 
 
