@@ -11,8 +11,12 @@ MODELS = (
     "large_deficit",
     "dominant_background",
     "two_peaks",
+    "funnel",
+    "walls",
+    "weak_control",
     "example",
     "sbottom_A",
+    "3L_RJ",
     "hww012j",
     "1Lbb",
 )

@@ -44,3 +44,39 @@ def two_peaks(pieces=1):
     control = jl.Channel("control", 640, [jl.Background("b", 400.0, jl.Shape(shift, 600.0, 560.0))])
     signal = jl.Signal("s", 1.0, jl.LnN(shift, 1.3), *_lognormal("e", 0.15, pieces))
     return jl.Model([control, jl.Channel("search", 4, [signal, jl.Background("b", 3.0)])])
+
+
+def _shifts(name, nominal, size, pieces):
+    """A normal shift of a template, which may take it below zero, as the sum of `pieces`."""
+    return [
+        jl.Shape(jl.Parameter(f"{name}{i}"), nominal + size / np.sqrt(pieces))
+        for i in range(pieces)
+    ]
+
+
+def funnel(pieces=1):
+    """A tiny sample of either sign, times 10 at 1σ. Far out, it can hide a large signal."""
+    huge = jl.NormSys(jl.Parameter("huge"), 10.0, 0.1)
+    tiny = jl.Background("tiny", 0.05, huge, *_shifts("shift", 0.05, 0.1, pieces))
+    samples = [jl.Signal("s", 1.0), jl.Background("b", 45.0), tiny]
+    return jl.Model([jl.Channel("bin", 35, samples)])
+
+
+def walls(pieces=1):
+    """Empty bins whose background is as likely negative as not, where the posterior ends."""
+    nominal = np.array([0.3, 0.6, 0.2])
+    background = jl.Background("b", nominal, *_shifts("b", nominal, np.array([1, 1, 2]), pieces))
+    signal = jl.Signal("s", [0.05, 1.0, 0.3], *_lognormal("e", 0.2, pieces))
+    return jl.Model([jl.Channel("bins", [0, 1, 0], [signal, background])])
+
+
+def weak_control(pieces=1):
+    """A free factor that two events measure, so that zero is not excluded."""
+    factor, rest = jl.Parameter("factor", jl.Free()), jl.Background("rest", 2.0)
+    signal = jl.Signal("s", 1.0, *_lognormal("e", 0.2, pieces))
+    return jl.Model(
+        [
+            jl.Channel("control", 2, [jl.Background("b", 3.0, factor), rest]),
+            jl.Channel("search", 6, [signal, jl.Background("b", 4.0, factor), rest]),
+        ]
+    )

@@ -88,7 +88,7 @@ def test_proposal_draws_have_the_stated_density(x64):
         np.array([4.0, 30.0]),
     )
     position, log_density = draw(
-        Proposal.of(location, factor, dof), np.array([1, SEED], np.uint32), 40_000, True
+        Proposal.of(location, factor, dof), np.array([1, SEED], np.uint32), 40_000, None
     )
     parts = [
         stats.multivariate_t(m, f @ f.T, v) for m, f, v in zip(location, factor, dof, strict=True)

@@ -14,7 +14,7 @@ from jaxlimits.inference.funnels import Funnels, find_funnels
 from jaxlimits.inference.hamiltonian import BLOCK, Block, Tilt, Tuning, advance
 from jaxlimits.inference.laplace import Mode
 from jaxlimits.inference.measure import Measurement
-from jaxlimits.inference.points import Points, weighted_quantile
+from jaxlimits.inference.points import Points, normalised, weighted_quantile
 from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.settings import Clock
 from jaxlimits.inference.target import Target
@@ -25,6 +25,7 @@ from jaxlimits.numerics.randomness import new_seed, normals
 
 _WINDOWS = (1, 1, 2, 2, 4, 4, 8, 16, 32, 64, 128, 256)  # in blocks
 _FUNNEL_BLOCKS = 32
+_SOFTNESS = 0.4
 _GROUPS = 2
 _WARM = 0.35
 MAX_RHAT = 1.12
@@ -115,6 +116,8 @@ class Chains:
         self.tuning = _first_tuning(mode.whitening, len(levels))
         self.step_size = np.float64(0.7 / (problem.dimension + 1) ** 0.25)
         self.position, self.funnels = self._scatter(mode), find_funnels(problem, mode)
+        self.softness = _SOFTNESS
+        self._cushion(self.position, None)
         self.mixing = Mixing(mode.whitening.mean)
 
     def _scatter(self, mode: Mode) -> Array:
@@ -126,10 +129,25 @@ class Chains:
         values = self.problem.probe(trials).log_joint.reshape(len(shrinks), -1)
         return centre + offset * shrinks[np.argmax(values >= values[-1] - len(centre) - 10, axis=0)]
 
+    def _cushion(self, position: Array, log_draft: Array) -> None:
+        """Soften each wall in proportion to the bin's spread, unless that wastes many draws."""
+        found, self.cushion = self.problem.probe(position), None
+        alive = np.isfinite(found.log_joint)
+        if log_draft is not None:
+            weight = normalised(np.where(alive, found.log_joint - log_draft, -1e300))
+            self.softness /= (
+                1 if alive.mean() > 0.1 and weight @ weight * len(weight) < 1.7 else 2.5
+            )
+        if found.means is not None:
+            means = found.means[:, alive] if alive.sum() > 8 else np.abs(np.nan_to_num(found.means))
+            low, middle, high = np.quantile(means, [0.16, 0.5, 0.84], axis=1, keepdims=True)
+            self.cushion = self.softness * np.minimum((high - low) / 2, middle) + 1e-12
+        self.draft = self.problem.cushioned(self.cushion)
+
     def advance(self) -> Block:
         """Chains move in two groups, since two small programs use two cores better than one."""
         groups = [(start, new_seed(self.generator)) for start in np.hsplit(self.position, _GROUPS)]
-        draft, tuning = self.problem.draft, self.tuning
+        draft, tuning = self.draft, self.tuning
 
         def run(group: tuple[Array, Array]) -> Block:
             start = self.funnels.crossed(draft, tuning.tilt, *group)
@@ -239,6 +257,10 @@ class Chains:
             *(b.states for b in blocks),
         )
         position, force = np.hstack(states.position), np.hstack(states.force).astype(float)
+        untilted = states.log_density.ravel() - np.log(
+            self.tuning.tilt.factor(states.sigma.ravel())
+        )
+        self._cushion(position[:, -512:], untilted[-512:])
         gradient = self.tuning.whitening.gradient_of(force[:, -512:])
         whitening, spread = self.tuning.whitening.refitted(position, force)
         # Only a coordinate that the data constrain can have a barrier to jump.

@@ -117,6 +117,13 @@ class Problem:
     def draft(self) -> Target:
         return dataclasses.replace(self.target, likelihood=devices.resident(self.model.draft))
 
+    def cushioned(self, cushion: Array) -> Target:
+        """The draft with its walls softened over this many events in each bin."""
+        if cushion is None:
+            return self.draft
+        likelihood = dataclasses.replace(self.draft.likelihood, cushion=devices.resident(cushion))
+        return dataclasses.replace(self.draft, likelihood=likelihood)
+
     @functools.cached_property
     def width(self) -> int:
         """How many numbers one point needs at once."""

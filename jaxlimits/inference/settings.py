@@ -1,5 +1,6 @@
 """What a caller can ask of a run, and the clock that holds it to its budget."""
 
+import math
 import numbers
 import time
 from collections.abc import Callable, Mapping
@@ -28,6 +29,7 @@ class Settings:
     budget: float = DEFAULT_BUDGET
     samples: int | None = None
     progress: Progress | None = None
+    enough: float = math.inf  # points, after which a run settles for the precision that it has
     keep: float = 2**16  # points that stay in memory; infinity keeps all, whatever their size
 
     @classmethod

@@ -76,9 +76,8 @@ class Stream:
     def needed(self, precision: float) -> float:
         """How many points the precision takes."""
         found = self.quantiles()
-        return float(
-            self.tally.count * min((found.errors / found.values).max() / precision, 1e9) ** 2
-        )
+        shortfall = min((found.errors / found.values).max() / precision, 1e9)
+        return float(min(self.tally.count * shortfall**2, self.clock.settings.enough))
 
     def finish(
         self,
@@ -105,7 +104,7 @@ class Stream:
             failure = "too few points lie beyond the limit" if self.lost else failure
             state = failure or f"the relative error is {(found.errors / found.values).max():.2g}"
             if failure:
-                grace = min(grace, patience * self.tally.count)
+                grace = min(grace, patience * self.tally.count, 2 * settings.enough)
                 if self.tally.count >= grace:
                     return failure
             if settings.samples and self.tally.count < settings.samples:

@@ -27,6 +27,18 @@ def poisson(counts: Array, means: Array) -> Array:
     return total(xp.where(allowed, terms, -xp.inf))
 
 
+def cushioned_poisson(counts: Array, means: Array, cushion: Array) -> Array:
+    """The same with a parabola in place of the wall at zero mean, which chains cannot follow.
+
+    It takes over below `cushion`, or below zero in an empty bin, and never lies under `poisson`.
+    """
+    counts = counts.reshape(len(counts), -1)
+    knee = jnp.where(counts > 0, cushion, 0)
+    depth = jnp.minimum(means - knee, 0) / cushion
+    parabola = depth * (counts - cushion - jnp.where(counts > 0, counts, 1) * depth / 2)
+    return poisson(counts, jnp.maximum(means, knee)) + total(parabola)
+
+
 def weigh(counts: Array, values: Array) -> Array:
     """Σ counts·values over bins. Pseudo-experiments have counts for each point."""
     return matmul(counts, values) if counts.ndim == 1 else total(counts * values)
@@ -40,6 +52,7 @@ class LinearSlice:
     counts: Array
     floor: Array  # [bin, 1], or None
     signal_bins: Array
+    cushion: Array = None
 
     @property
     def straight(self) -> bool:
@@ -80,6 +93,8 @@ class LinearSlice:
         return dataclasses.replace(self, counts=self.counts.reshape(len(self.counts), -1))
 
     def log_likelihood(self, sigma: Array) -> Array:
+        if self.cushion is not None:
+            return cushioned_poisson(self.counts, self.means(sigma), self.cushion)
         return poisson(self.counts, self.means(sigma))
 
     def acceptance(self, included: Array) -> Array:
@@ -124,7 +139,7 @@ class CurvedSlice:
         return self._at(sigma).means(1.0)
 
     def log_likelihood(self, sigma: Array) -> Array:
-        return poisson(self.likelihood.counts, self.means(sigma))
+        return self._at(sigma).log_likelihood(1.0)
 
     def acceptance(self, included: Array) -> Array:
         return self._at(1.0).acceptance(included)
@@ -142,9 +157,10 @@ class Binned:
     floor: Array
     signal_bins: Array
     linear: bool = static()
+    cushion: Array = None  # [bin, 1], in a draft that steers chains
 
     def linear_slice(self, x: Array) -> LinearSlice:
-        return LinearSlice(self.yields(x), self.counts, self.floor, self.signal_bins)
+        return LinearSlice(self.yields(x), self.counts, self.floor, self.signal_bins, self.cushion)
 
     def slice(self, x: Array) -> LinearSlice | CurvedSlice:
         return self.linear_slice(x) if self.linear else CurvedSlice(self, x)

@@ -152,7 +152,8 @@ class Model(BaseModel):
             else self.hard_pairs
         )
         yields = assemble(self.channels, dict(self.rows), size, self.poi.name, hard)
-        return dataclasses.replace(self.likelihood, yields=yields)
+        cushion = np.full((self.observed.size, 1), 1e-12)
+        return dataclasses.replace(self.likelihood, yields=yields, cushion=cushion)
 
     def _linear(self) -> bool:
         """Whether σ only ever multiplies whole samples, once each."""

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlimits.inference.measure import Measurement, measure
+from jaxlimits.inference.measure import Measurement, measure, unpacked
 from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.target import Target
 from jaxlimits.model import space
@@ -19,6 +19,7 @@ class Block:
     def __init__(self, problem: Problem, toys: Toys) -> None:
         self.problem, self.toys, self.count = problem, toys, toys.counts.shape[1]
         self.families = self._families() if toys.priors else None
+        self.spoiled = np.zeros(self.count, bool)  # by a point with no finite integral
         self.batch = devices.batch_size(problem.width // 2, 128, 1024)
 
     def _families(self) -> tuple[Any, ...]:
@@ -58,7 +59,13 @@ class Block:
         target, cuts = self.given(problem.target, toy, repeats), np.tile(cut[None, toy], repeats)
         depth = np.float64(problem.depth)
         packed = measure(target, devices.spread(position), cuts, problem.rule, depth)[0]
-        return problem.completed(np.asarray(packed), cuts), cuts
+        packed = np.asarray(packed)
+        if (undefined := ~(unpacked(packed).masses.log_mass < np.inf)).any():
+            owner = np.tile(toy, repeats)[undefined]
+            self.spoiled[owner[owner >= 0]] = True
+            packed = np.where(undefined, 0, packed)
+            unpacked(packed).masses.log_mass[undefined] = -np.inf
+        return problem.completed(packed, cuts), cuts
 
     def given(self, target: Target, toy: Array, repeats: int) -> Target:
         """The target with the counts and priors of these toys, repeated along the points."""

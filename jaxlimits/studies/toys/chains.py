@@ -23,6 +23,7 @@ class Moves(NamedTuple):
     tuning: Tuning
     step_size: Array
     funnels: Funnels
+    cushion: Array
 
 
 class ToyChains:
@@ -39,7 +40,8 @@ class ToyChains:
         sums: Sums,
         generator: np.random.Generator,
     ) -> None:
-        self.block, (self.tuning, self.step_size, self.funnels) = block, moves
+        self.block, (self.tuning, self.step_size, self.funnels, cushion) = block, moves
+        self.draft = block.problem.cushioned(cushion)
         self.position = starts  # [coordinate, unit, toy]
         self.sums, self.generator = sums, generator
         self.lots = min(block.batch // self.share, 128 if devices.accelerated() else 4)
@@ -51,7 +53,7 @@ class ToyChains:
         owner, size = np.tile(toy, UNITS), len(self.position)
         cut = self.tilted_at[None, owner]
         tilt = Tilt(cut, cut * tilt.width / tilt.cut, tilt.boost)
-        given = functools.partial(self.block.given, self.block.problem.draft, toy)
+        given = functools.partial(self.block.given, self.draft, toy)
         start = self.position[..., toy].reshape(size, -1)
         start = self.funnels.crossed(given(UNITS * AT_ONCE), tilt, start, seed)
         tuning = self.tuning._replace(tilt=tilt)
@@ -99,4 +101,7 @@ class ToyChains:
             )
             best = self.position[:, self.height.argmax(axis=0), np.arange(len(waiting))]
             self.position = np.where(lost, best[:, None], self.position)
+            if turn >= 3 and np.all(self.acceptance.mean(axis=0)[waiting] < 0.1):
+                break
+        self.block.spoiled[:] = False
         return ~waiting

@@ -1,5 +1,6 @@
 """A limit and a status for every pseudo-experiment, with none dropped."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -8,8 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlimits.errors import ConvergenceError, JaxlimitsError
-from jaxlimits.inference.limits import upper_limit
+from jaxlimits.inference import engine
+from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.settings import Clock, Settings
+from jaxlimits.model.model import Model
 from jaxlimits.numerics import devices
 from jaxlimits.numerics.arrays import Array, double_precision
 from jaxlimits.priors.signal import SignalPrior
@@ -18,7 +21,13 @@ from jaxlimits.studies.toys.ensembles import Toys
 from jaxlimits.studies.toys.plan import Plan, make_plan
 from jaxlimits.studies.toys.solve import solve
 
-OK, RETRIED, FAILED = "ok", "retried", "failed"
+OK, RETRIED, ROUGH, FAILED = "ok", "retried", "rough", "failed"
+_REMARKS = {
+    RETRIED: "needed a full run of their own",
+    ROUGH: "stopped short of the precision",
+    FAILED: "gave no limit; the errors allow for any value",
+}
+_PATIENCE = 100.0  # the most points in a full run, times the square of the precision
 _BLOCK = 2500  # pseudo-experiments that share a seed, and a worker
 _MAX_FAILURES = 0.02
 
@@ -48,27 +57,26 @@ def _solve_block(
             limit, error = solve(source, plan.centre, settings.precision, truth, tick)
     status = np.where(np.isnan(limit), RETRIED, OK).astype("U7")
     for i in np.flatnonzero(np.isnan(limit)).tolist():
-        for attempt in range(2):
-            seed = int(
-                np.random.default_rng([settings.seed, 3, number, i, attempt]).integers(2**63)
-            )
-            try:
-                found = upper_limit(
-                    toys.model(i),
-                    level=level,
-                    prior=prior,
-                    precision=settings.precision,
-                    seed=seed,
-                    budget=settings.budget,
-                )
-            except JaxlimitsError:
-                status[i] = FAILED
-                continue
-            limit[i], error[i], status[i] = found.value, found.error, RETRIED
-            break
+        limit[i], error[i] = _own_run(toys.model(i), prior, level, settings, [number, i])
         if settings.progress:
             settings.progress("pseudo-experiments, one by one", (i + 1) / count)
+    if truth is None:
+        status[error > 1.5 * settings.precision * limit] = ROUGH
+    status[np.isnan(limit)] = FAILED
     return ToyLimits(limit, error, status)
+
+
+def _own_run(
+    model: Model, prior: SignalPrior, level: float, settings: Settings, key: list[int]
+) -> tuple[float, float]:
+    for attempt in range(2):
+        seed = int(np.random.default_rng([settings.seed, 3, *key, attempt]).integers(2**63))
+        enough = max(_PATIENCE / settings.precision**2, 2**15)
+        own = Settings(settings.precision, seed, budget=settings.budget, enough=enough, keep=2**14)
+        with contextlib.suppress(JaxlimitsError):
+            found = engine.run(Problem(model, prior), np.array([level]), own).quantiles
+            return found.values[0], found.errors[0]
+    return np.nan, np.nan
 
 
 def analyse(
@@ -105,14 +113,8 @@ def analyse(
 
 
 def count_statuses(status: Array) -> list[str]:
-    retried, failed = (int((status == kind).sum()) for kind in (RETRIED, FAILED))
-    notes = (
-        [f"{retried} of {len(status)} pseudo-experiments needed a full run of their own"]
-        if retried
-        else []
-    )
-    return notes + (
-        [f"{failed} pseudo-experiments gave no limit; the errors allow for any value"]
-        if failed
-        else []
-    )
+    return [
+        f"{count} of {len(status)} pseudo-experiments {remark}"
+        for kind, remark in _REMARKS.items()
+        if (count := int((status == kind).sum()))
+    ]

@@ -100,7 +100,10 @@ def make_plan(toys: Toys, prior: SignalPrior, level: float, settings: Settings) 
     if chains.fill_funnels():
         return None
     tuning = chains.tuning._replace(steps=np.int64(np.round(chains.tuning.steps / _CAUTION)))
-    sampler = Moves(tuning, chains.step_size * _CAUTION, chains.funnels), chains.position
+    sampler = (
+        Moves(tuning, chains.step_size * _CAUTION, chains.funnels, chains.cushion),
+        chains.position,
+    )
     return dataclasses.replace(plan, response=response, sampler=sampler)
 
 

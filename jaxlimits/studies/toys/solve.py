@@ -32,7 +32,7 @@ def solve(
         sums.cut[:] = truth
     most = max(source.patience / precision**2, 2**12)
     shares, (done, beyond) = usable.astype(int), np.zeros((2, count), bool)
-    spread, distance, effective = np.zeros((3, count))
+    spread, distance, effective, drawn = np.zeros((4, count))
     for round_ in range(_ROUNDS):
         active = shares > 0
         if not active.any():
@@ -71,6 +71,7 @@ def solve(
         more = np.where(sums.count > 0, more, np.clip(drawn / source.share, 1, 4))
         shares = np.where(usable & ~done & (drawn < most), more, 0).astype(int)
     # Where the posterior is nearly flat at the limit, a run of its own would do no better.
-    rough = (effective >= 100 * _LEAST_EFFECTIVE) & (distance < 0.15) & (spread < 5 * precision)
-    limit = np.where(done | rough, sums.cut, np.nan)
+    rough = (drawn >= most) & (effective >= 10 * _LEAST_EFFECTIVE) & (distance < 0.15)
+    rough &= spread < 5 * precision
+    limit = np.where((done | rough) & ~source.block.spoiled, sums.cut, np.nan)
     return limit, spread * limit
