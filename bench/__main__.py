@@ -26,7 +26,7 @@ DEFAULT = (
 @click.argument(
     "studies",
     nargs=-1,
-    type=click.Choice([*DEFAULT, "accuracy", "cross-check", "calibration", "all"]),
+    type=click.Choice([*DEFAULT, "accuracy", "every-card", "cross-check", "calibration", "all"]),
 )
 @click.option(
     "--model", "names", multiple=True, help="Use these models of bench/models.py instead."
@@ -54,6 +54,7 @@ def main(studies, names, methods, seconds, seeds):
             names or ("example", "sbottom_A", "1Lbb", "generated_1000", "generated_10000")
         ),
         "blackjax": lambda: ceilings.against_blackjax(names or ("example", "sbottom_A")),
+        "every-card": speed.every_card,
         "cross-check": lambda: speed.cross_check(names or speed.CROSS_CHECKS, seconds),
         "calibration": lambda: calibration.calibrate(
             names or calibration.MODELS, methods or calibration.METHODS, seeds or 100

@@ -26,7 +26,7 @@ METHODS = ("auto", "importance", "hmc", "joint")
 def truth(name, typical_error):
     """Quadrature on the model with its nuisances merged, or a run with a sixth of the error."""
     if hasattr(hard_models, name):
-        return jl.upper_limit(getattr(hard_models, name)(), method="quadrature").value
+        return hard_models.truth(name)
     return jl.upper_limit(
         models.load(name), precision=typical_error / 6, seed=10**6, budget=3600
     ).value

@@ -25,7 +25,9 @@ def from_python():
         "limit, example": lambda: jl.upper_limit(example),
         "limit, generated 100 bins": lambda: jl.upper_limit(unseen),
         "interval, example": lambda: jl.interval(example),
-        "1,000 expected limits to 1 %, example": lambda: jl.expected_limit(example, precision=0.01),
+        "10,000 expected limits to 1 %, example": lambda: jl.expected_limit(
+            example, toys=10_000, precision=0.01
+        ),
         "coverage from 2,000 toys, example": lambda: jl.coverage.simulate(example, 3.0),
         "scan, 15 points": lambda: jl.scan(points),
         "impacts, example": lambda: jl.impacts(example),
@@ -36,6 +38,7 @@ def from_python():
         calls |= {
             "limit, 1Lbb": lambda: jl.upper_limit(published),
             "impacts, 1Lbb": lambda: jl.impacts(published),
+            "200 expected limits, 1Lbb": lambda: jl.expected_limit(published, toys=200),
         }
     header("from Python", "first call [s]", "warm [s]")
     for name, call in calls.items():
@@ -111,5 +114,4 @@ def large_jobs():
     for name in models.available(["3L_RJ"]):
         scan = ["-m", "jaxlimits", "scan", *models.arguments(name)[:2]]
         row("scan, 64 points of 3L RJ", *process(*scan))
-        some = [f"--point={point}" for point in ("100,20", "200,100", "250,50", "350,270", "500,0")]
-        row("5 of them with 500 toys each", *process(*scan, *some, "--toys=500"))
+        row("the same with 500 toys each", *process(*scan, "--toys=500"))

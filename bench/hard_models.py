@@ -5,6 +5,7 @@ sampling problem high-dimensional and leaves the answer known.
 """
 
 import numpy as np
+from scipy import optimize, special
 
 import jaxlimits as jl
 
@@ -62,6 +63,22 @@ def funnel(pieces=1):
     return jl.Model([jl.Channel("bin", 35, samples)])
 
 
+def funnel_limit():
+    """Its limit, from incomplete gamma functions on a grid: it defeats our own quadrature."""
+    axis = np.linspace(-6, 6, 240)
+    model = funnel()
+    factor = np.array([model.yields({"huge": x})["bin"]["tiny"][0] for x in axis]) / 0.05
+    shift = np.sinh(np.linspace(-12, 12, 1600)) * 1e-5  # dense where the sample changes sign
+    weight = np.outer(np.exp(-(axis**2) / 2), np.exp(-((shift - 0.05) ** 2) / 0.02))
+    weight, background = weight * np.gradient(shift), 45 + np.outer(factor, shift)
+
+    def above(sigma):
+        return (weight * special.gammaincc(36, np.maximum(background + sigma, 0))).sum()
+
+    tail = 0.05 * above(0)
+    return optimize.brentq(lambda sigma: above(sigma) - tail, 1, 1000, xtol=1e-3)
+
+
 def walls(pieces=1):
     """Empty bins whose background is as likely negative as not, where the posterior ends."""
     nominal = np.array([0.3, 0.6, 0.2])
@@ -80,3 +97,9 @@ def weak_control(pieces=1):
             jl.Channel("search", 6, [signal, jl.Background("b", 4.0, factor), rest]),
         ]
     )
+
+
+def truth(name):
+    if name == "funnel":
+        return funnel_limit()
+    return jl.upper_limit(globals()[name](), method="quadrature").value

@@ -72,5 +72,10 @@ def load(name):
     return jl.load(path, **chosen)
 
 
+def prior(name):
+    """Flat, as the peers' is, unless that posterior is improper."""
+    return "correlated" if name == "ewkinos" else "flat"
+
+
 def available(names):
     return [name for name in names if name in BUILT or CORPUS.is_dir()]

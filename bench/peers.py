@@ -77,7 +77,7 @@ def nuts(name, seconds, warm_up=150, seed=0):
 
     import jaxlimits as jl
 
-    found = jl.posterior(models.load(name), prior="flat", seed=seed)
+    found = jl.posterior(models.load(name), prior=models.prior(name), seed=seed)
     model = found.model
     density = _pyhf_density(name) if name in models.WORKSPACES else model.log_density
     names = [model.poi.name, *(p.name for p in model.sampled)]

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 
 import jaxlimits as jl
@@ -21,11 +22,11 @@ CROSS_CHECKS = ("all_modifiers", "abcd", "signal_region", "largeYields", "part4"
 
 def ours(name, seeds, seconds):
     """The median T, the method, and the spread of the limits over as many seeds as time allows."""
-    model, times, found = models.load(name), [], []
-    jl.upper_limit(model, prior="flat")
+    model, times, found, prior = models.load(name), [], [], models.prior(name)
+    jl.upper_limit(model, prior=prior)
     precision = EXTRAPOLATED.get(name, 0.001)
     for seed in range(seeds):
-        spent, limit = timed(jl.upper_limit, model, prior="flat", precision=precision, seed=seed)
+        spent, limit = timed(jl.upper_limit, model, prior=prior, precision=precision, seed=seed)
         times.append(spent * (precision / 0.001) ** 2)
         found.append(limit)
         if sum(times) > seconds:
@@ -61,7 +62,7 @@ def against_nuts(names, seeds, seconds):
     ratios = []
     for name in models.available(names):
         spent, method, spread, limit, size = ours(name, seeds, seconds)
-        chain = peers.nuts(name, seconds)[0]
+        chain = peers.nuts(name, seconds)[models.prior(name) == "correlated"]
         ratios.append(chain.time_to_precision / spent)
         row(
             name,
@@ -76,6 +77,20 @@ def against_nuts(names, seeds, seconds):
         )
     if ratios:
         print(f"\nGeometric mean of the ratios: {np.exp(np.log(ratios).mean()):,.0f}")
+
+
+def every_card():
+    """Each card of the corpus at default settings: its limit, or why it has none."""
+    header("card", "limit", "method", "first call [s]")
+    for path in sorted((models.CORPUS / "combine").rglob("*.txt")):
+        name = path.relative_to(models.CORPUS / "combine")
+        try:
+            model = jl.load(path, mass=200 if "longexercise" in name.parts else 125)
+            spent, limit = timed(jl.upper_limit, model)
+            row(name, f"{limit.value:.4g} ± {limit.error:.1g}", limit.method, spent)
+        except jl.JaxlimitsError as error:
+            row(name, "refused", str(error).replace(str(path), ""), "–")
+        jax.clear_caches()
 
 
 def cross_check(names, seconds):

@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -149,6 +150,29 @@ def test_interrupt_keeps_the_output(tmp_path):
         "Interrupted; existing files are intact.",
         "old",
     )
+
+
+@pytest.mark.parametrize(
+    ("command", "option", "name"),
+    [
+        (["limit", "--observed=3", "--background=1", "--efficiency=1"], "-o", "limit.json"),
+        (["limit", "--observed=3", "--background=1", "--efficiency=1"], "--plot", "limit.png"),
+    ],
+)
+def test_full_disk_keeps_the_output(tmp_path, command, option, name):
+    path = tmp_path / name
+    path.write_text("old")
+    result = subprocess.run(
+        [*COMMAND, *command, option, path],
+        capture_output=True,
+        text=True,
+        check=False,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)),
+    )
+    assert (result.returncode, result.stderr.count("\n"), path.read_text()) == (1, 1, "old")
+    assert f"cannot write {path}" in result.stderr
+    assert "sigma < " in result.stdout
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_cache_is_private(tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from conftest import CORPUS, SEED, agrees, entry_id, load_entry, needs_corpus, reference
+from conftest import CORPUS, SEED, agrees, entry_id, load_entry, needs_corpus, reference, thorough
 
 import jaxlimits as jl
 from bench import models
@@ -93,3 +93,20 @@ def test_scan_points_agree_with_single_limits():
 @pytest.mark.parametrize(("name", "prior", "truth", "error"), NUTS)
 def test_models_without_a_published_limit(name, prior, truth, error):
     assert agrees(jl.upper_limit(models.load(name), prior=prior, seed=SEED), truth, error)
+
+
+@pytest.mark.parametrize("method", ["auto", "hmc"])
+def test_limit_that_a_funnel_sets(method):
+    # From 400,000 importance-sampled points. Chains that miss MUON_ID's funnel give 0.43.
+    model = models.load("3L_RJ").with_observed([381, 416, 32, 42])
+    assert agrees(jl.upper_limit(model, method=method, precision=0.02, seed=SEED), 0.506, 0.003)
+
+
+@thorough
+def test_largest_impacts_on_1lbb_agree_with_new_runs():
+    model = models.load("1Lbb")
+    found = jl.impacts(model, seed=SEED)
+    for impact in found.nuisances[:5]:
+        fixed = jl.upper_limit(model.freeze(impact.name), seed=SEED + 1)
+        error = np.hypot(impact.error, found.limit.error)
+        assert agrees(fixed, found.limit.value + impact.change, error)

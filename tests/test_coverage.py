@@ -147,13 +147,19 @@ def test_toys_without_nuisances():
     assert np.abs(found.limits[:, None] / possible - 1).min(axis=1).max() < 2e-3
 
 
-def test_each_toy_limit_is_right(higgs, x64):
+@pytest.mark.parametrize(
+    ("by_chains", "ensemble"),
+    [(False, "prior"), (True, "prior"), pytest.param(True, "auxiliary", marks=thorough)],
+)
+def test_each_toy_limit_is_right(higgs, x64, monkeypatch, by_chains, ensemble):
     from jaxlimits.inference.settings import Settings
     from jaxlimits.studies.toys.ensembles import Ensemble
     from jaxlimits.studies.toys.limits import analyse
 
     settings = Settings(precision=0.01, seed=SEED)
-    toys = Ensemble(higgs, jl.Correlated(), None, (), settings).generate(16, 0.5)
+    if by_chains:
+        monkeypatch.setattr("jaxlimits.studies.toys.plan._LEAST_EFFICIENCY", 3.0)
+    toys = Ensemble(higgs, jl.Correlated(), ensemble, (), settings).generate(16, 0.5)
     found = analyse(toys, jl.Correlated(), 0.95, settings)
     direct = [jl.upper_limit(toys.model(i), seed=SEED) for i in range(16)]
     pulls = [
@@ -161,6 +167,7 @@ def test_each_toy_limit_is_right(higgs, x64):
         for limit, error, d in zip(found.limit, found.error, direct, strict=True)
     ]
     assert np.sum(np.square(pulls)) < stats.chi2.isf(1e-5, 16)
+    assert np.mean(found.status == "ok") > 0.8
     assert np.all(found.error <= 0.0101 * found.limit)
 
 

@@ -6,25 +6,19 @@ from conftest import SEED, agrees, thorough
 from scipy import stats
 
 import jaxlimits as jl
-from bench import hard_models
+from bench import calibration, hard_models, models
 from bench.generator import combination
-from jaxlimits.inference.proposal import Proposal, draw
+from jaxlimits.inference.proposal import Lattice, Proposal, draw
 from jaxlimits.inference.tally import tail_index
 
-HARD = {
-    "heavy tail": (hard_models.heavy_tail, ()),
-    "large deficit": (hard_models.large_deficit, (10,)),
-    "dominant background": (hard_models.dominant_background, (10,)),
-    "two peaks": (hard_models.two_peaks, (20,)),
-}
+HARD = [name for name in calibration.MODELS if hasattr(hard_models, name)]
 
 
 @pytest.mark.parametrize("method", ["importance", "hmc"])
 @pytest.mark.parametrize("name", HARD)
 @thorough
 def test_errors_are_calibrated(name, method):
-    make, pieces = HARD[name]
-    truth, model, pulls = jl.upper_limit(make(), method="quadrature").value, make(*pieces), []
+    truth, model, pulls = hard_models.truth(name), models.load(name), []
     for seed in range(SEED, SEED + 16):
         try:
             result = jl.upper_limit(model, method=method, seed=seed, precision=0.01)
@@ -99,6 +93,71 @@ def test_proposal_draws_have_the_stated_density(x64):
     oracle = np.concatenate([part.rvs(20_000, generator) for part in parts])
     for direction in generator.normal(size=(3, 3)):
         assert stats.ks_2samp(direction @ np.asarray(position), oracle @ direction).pvalue > 1e-5
+
+
+def test_lattice_points_keep_the_density(x64):
+    generator = np.random.default_rng(SEED)
+    factor = generator.normal(size=(2, 6, 6)) + 3 * np.eye(6)
+    proposal = Proposal.of(generator.normal(size=(2, 6)), factor, np.array([12.0, 30.0]))
+    lattice = Lattice(generator, 5000).at(3)
+    position, log_density = draw(proposal.aimed(), np.array([1, SEED], np.uint32), 20_000, lattice)
+    position = np.asarray(position)[1:]
+    assert log_density == pytest.approx(proposal.log_density(position), abs=1e-6)
+    for component, dof in enumerate(proposal.dof):
+        standard = proposal.standardised(position.reshape(6, 2, 2, -1)[:, 0, component], component)
+        assert stats.kstest((standard**2).mean(axis=0), stats.f(6, dof).cdf).pvalue > 1e-5
+
+
+def test_joint_sampling_refuses_a_funnel():
+    with pytest.raises(jl.ConvergenceError, match="'huge' opens a funnel"):
+        jl.upper_limit(models.load("funnel"), method="joint", seed=SEED)
+
+
+def test_chains_keep_long_steps_at_walls():
+    result = jl.upper_limit(models.load("walls"), method="hmc", seed=SEED)
+    assert agrees(result, hard_models.truth("walls"))
+    assert result.diagnostics["leapfrog_steps"] < 12
+
+
+def test_draws_of_a_weakly_measured_factor():
+    def mean(posterior):
+        values, weights = posterior.nuisance_values()
+        return weights @ values["factor"]
+
+    exact, sampled = jl.posterior(hard_models.weak_control()), models.load("weak_control")
+    found = jl.posterior(sampled, precision=0.002, seed=SEED)
+    assert mean(found) == pytest.approx(mean(exact), rel=0.04)
+    grid = [np.linspace(0.1, 1.5, 8)]
+    assert found.nuisance_density("factor", grids=grid).posterior == pytest.approx(
+        exact.nuisance_density("factor", grids=grid).posterior, abs=0.12
+    )
+    held = jl.upper_limit(hard_models.weak_control().freeze("factor"))
+    impacts = jl.impacts(sampled, seed=SEED)
+    change = impacts["factor"]
+    assert agrees(impacts.limit, held.value - change.change, change.error)
+
+
+@pytest.mark.parametrize("reach", [8.0, 9.5, 11.0, 14.0])
+def test_window_reaches_a_bin_whose_signal_is_negative(reach):
+    from scipy import integrate, optimize
+
+    counts, signal, background = (
+        np.array([3, 40]),
+        np.array([1, -0.02]),
+        np.array([1, 0.02 * reach]),
+    )
+
+    def mass(top):
+        means = lambda sigma: sigma * signal + background  # noqa: E731
+        return integrate.quad(
+            lambda s: np.prod((means(s) / background) ** counts) / np.e ** (0.98 * s), 0, top
+        )[0]
+
+    truth = optimize.brentq(lambda top: mass(top) - 0.999 * mass(reach), 0, reach)
+    model = jl.Model(
+        [jl.Channel("c", counts, [jl.Signal("s", signal), jl.Background("b", background)])]
+    )
+    assert jl.upper_limit(model, level=0.999).value == pytest.approx(truth, rel=1e-6)
 
 
 def test_pareto_fit():

@@ -1,6 +1,7 @@
 """The commands."""
 
 import dataclasses
+import gc
 import io
 import os
 import sys
@@ -219,11 +220,14 @@ _study("check", "Posterior yields against the data, and a p-value.")
 
 def main() -> None:
     """Run a command. Every failure that is not a bug ends in one line, and a non-zero status."""
+    # Importing and tracing make millions of objects that never become garbage.
+    gc.set_threshold(200_000, 20, 100)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
         commands(prog_name="jaxlimits", standalone_mode=False)
+        gc.freeze()
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)

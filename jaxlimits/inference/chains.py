@@ -4,6 +4,7 @@ The chains move on the model's draft, tilted toward eq. 5.10. Each draw is weigh
 exact posterior over that density, and σ is then integrated out at it.
 """
 
+from collections import deque
 from collections.abc import Iterator
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 
 from jaxlimits.errors import ConvergenceError
 from jaxlimits.inference.funnels import Funnels, find_funnels
-from jaxlimits.inference.hamiltonian import BLOCK, Block, Tilt, Tuning, advance
+from jaxlimits.inference.hamiltonian import BLOCK, Block, State, Tilt, Tuning, advance
 from jaxlimits.inference.laplace import Mode
 from jaxlimits.inference.measure import Measurement
 from jaxlimits.inference.points import Points, normalised, weighted_quantile
@@ -116,6 +117,7 @@ class Chains:
         self.tuning = _first_tuning(mode.whitening, len(levels))
         self.step_size = np.float64(0.7 / (problem.dimension + 1) ** 0.25)
         self.position, self.funnels = self._scatter(mode), find_funnels(problem, mode)
+        self.latest: deque[State] = deque(maxlen=4 if len(self.funnels.coordinates) else 0)
         self.softness = _SOFTNESS
         self._cushion(self.position, None)
         self.mixing = Mixing(mode.whitening.mean)
@@ -158,6 +160,7 @@ class Chains:
         block = Block(states, accepted, np.mean([part.step_size for part in parts], axis=0))
         self.position, self.step_size = block.states.position[-1], block.step_size[-1]
         self.mixing.add(block)
+        self.latest.append(block.states)
         return block
 
     def warm_up(self) -> list[Block]:
@@ -184,16 +187,25 @@ class Chains:
             "The posterior may have separate peaks, or a free parameter that no data constrain"
         )
 
-    def fill_funnels(self) -> int:
-        """Go on warming up if a funnel holds much of the tail; return the least draws it needs."""
+    def open_funnel(self) -> str | None:
+        """The nuisance whose funnel holds much of the latest draws' tail, if there is one."""
+        shares = self._funnel_shares()
+        if shares.max(initial=0) < 0.15:
+            return None
+        return self.problem.model.sampled[self.funnels.coordinates[shares.argmax()] - 1].name
+
+    def _funnel_shares(self) -> Array:
         if not len(self.funnels.coordinates):
-            return 0
-        states = [self.advance().states for _ in range(4)]
-        position = np.hstack([np.hstack(state.position) for state in states])
-        lift = self.tuning.tilt.factor(np.ravel([state.sigma for state in states]))
-        shares = self.funnels.shares(position[:, lift >= np.quantile(lift, 0.85)])
-        self.funnels = Funnels(*(column[shares > 0.03] for column in self.funnels))
-        if shares.max() < 0.15:
+            return np.zeros(0)
+        position = np.hstack([np.hstack(states.position) for states in self.latest])
+        lift = self.tuning.tilt.factor(np.ravel([states.sigma for states in self.latest]))
+        return self.funnels.shares(position[:, lift >= np.quantile(lift, 0.85)])
+
+    def fill_funnels(self) -> int:
+        """Go on warming up if a funnel is open; return the least draws that it then needs."""
+        kept = self._funnel_shares() > 0.03
+        self.funnels = Funnels(*(column[kept] for column in self.funnels))
+        if not self.open_funnel():
             return 0
         for _ in range(_FUNNEL_BLOCKS):
             self.clock.tick("warm-up", 0.95)

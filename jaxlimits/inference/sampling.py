@@ -20,6 +20,7 @@ from jaxlimits.numerics.arrays import Array, joined
 
 _ROUNDS, _MOST_ROUNDS = 2, 4  # of tuning after the first: to settle doubts, and to save time
 _TRIAL, _KEPT_TRIAL = 8192, 2**17
+_FUNNEL_DRAWS = 2**16
 _HOPELESS = 0.01  # a predicted effective share of the sample
 
 
@@ -111,6 +112,8 @@ class MonteCarlo:
         sampler, precision = self.sampler, self.settings.precision
         if self.problem.dimension > DENSE_DIMENSION:
             return f"it is limited to {DENSE_DIMENSION} nuisances"
+        if sampler.joint and (name := self.chains.open_funnel()):
+            return f"{name!r} opens a funnel, along which σ cannot be drawn"
         training, audit = sampler.training(*self.warm), sampler.training(*self.pilot.measured())
         sampler.start(training, np.asarray(self.chains.tuning.whitening.dense))
         if (share := sampler.efficiency_on(audit)) < _HOPELESS:
@@ -162,7 +165,8 @@ class MonteCarlo:
             return sampler.complaint(stream.tally, audit, strict) or self._disagreement(stream)
 
         patience = 32 if forced or self._fits_well(trial) else 4
-        if failure := stream.finish(name, planned, complaint, patience):
+        least = _FUNNEL_DRAWS if self.chains.open_funnel() else 0
+        if failure := stream.finish(name, planned, complaint, patience, least):
             if self._fits_well(stream):
                 self._restart_chains(stream)
             return failure

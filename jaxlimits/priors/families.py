@@ -262,8 +262,17 @@ class Beta(Prior):
         return special.betainc(self.a, self.b, x / self.scale)
 
 
+class _Flat(Prior):
+    @property
+    def proper(self) -> bool:
+        return traced(self.lower, self.upper) or bool(np.all(self.upper - self.lower < np.inf))
+
+    def log_kernel(self, x: Array) -> Array:
+        return 0.0 * x
+
+
 @pytree
-class Uniform(Prior):
+class Uniform(_Flat):
     """Flat on [lower, upper]. Uniform(0, inf) is the improper background prior of section 3.6."""
 
     lower: Array
@@ -271,13 +280,6 @@ class Uniform(Prior):
 
     def __post_init__(self) -> None:
         _check(self)
-
-    @property
-    def proper(self) -> bool:
-        return traced(self.lower, self.upper) or bool(np.all(self.upper - self.lower < np.inf))
-
-    def log_kernel(self, x: Array) -> Array:
-        return 0.0 * x
 
     def chart(self, z: Array) -> tuple[Array, Array]:
         span = self.upper - self.lower
@@ -288,7 +290,7 @@ class Uniform(Prior):
 
 
 @pytree
-class Free(Prior):
+class Free(_Flat):
     """A factor that only the data constrain: flat on [lower, upper], expected near `typical`.
 
     `typical` is where the search for the posterior starts. It does not change the answer.
@@ -304,15 +306,8 @@ class Free(Prior):
         assign(self, logarithmic=not traced(self.lower) and bool(np.all(self.lower >= 0)))
 
     @property
-    def proper(self) -> bool:
-        return traced(self.lower, self.upper) or bool(np.all(self.upper - self.lower < np.inf))
-
-    @property
     def start(self) -> Array:
         return self._namespace(0.0).clip(self.typical, self.lower, self.upper)
-
-    def log_kernel(self, x: Array) -> Array:
-        return 0.0 * x
 
     def chart(self, z: Array) -> tuple[Array, Array]:
         xp = self._namespace(z)

@@ -97,7 +97,7 @@ def make_plan(toys: Toys, prior: SignalPrior, level: float, settings: Settings) 
         if efficiency > _LEAST_EFFICIENCY:
             return plan
     chains = pilot.chains
-    if chains.fill_funnels():
+    if chains.open_funnel():
         return None
     tuning = chains.tuning._replace(steps=np.int64(np.round(chains.tuning.steps / _CAUTION)))
     sampler = (
