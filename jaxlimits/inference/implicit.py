@@ -167,7 +167,9 @@ def _root_tangent(rule: Rule, primals: tuple[Any, ...], tangents: tuple[Any, ...
     }
 
     def miss(inputs: dict[int, Array], batch: Sample, cut: Array) -> Array:
-        target = structure.unflatten([inputs.get(i, leaf) for i, leaf in enumerate(leaves)])
+        target = jax.tree.unflatten(
+            structure, [inputs.get(i, leaf) for i, leaf in enumerate(leaves)]
+        )
         return _miss(target, batch, rule, cut)
 
     root = _root(rule, *primals)

@@ -23,7 +23,7 @@ from jaxlimits.studies.projection import Projection
 from jaxlimits.studies.robustness import Robustness
 from jaxlimits.studies.scan import Scan
 
-_GREEN, _YELLOW = "#4daf4a", "#ffd92f"
+_GREEN, _YELLOW, _RED = "#4daf4a", "#ffd92f", "#e41a1c"
 
 
 def _axes(ax: Any) -> Any:
@@ -138,7 +138,7 @@ def limits(scan: Scan, ax: Any = None) -> Any:
             markersize=4,
             label="Observed",
         )
-    ax.plot(x, theory, color="C3", label="Theory")
+    ax.plot(x, theory, color=_RED, label="Theory")
     absolute = any(p.cross_section for p in points)
     quantity = (
         f"cross section{f' [{_text(scan.unit)}]' if scan.unit else ''}"
@@ -176,11 +176,11 @@ def exclusion(scan: Scan, ax: Any = None) -> Any:
             ax.tricontour(x[known], y[known], values[known], [0.0], colors=colour, linestyles=style)
             ax.plot([], [], style, color=colour, label=label)
     shown = np.where(np.isfinite(curves[0][0]), curves[0][0], bands[2]) / np.log(10)
-    reach = min(np.nanmax(np.abs(shown), initial=0.1), 2)
+    reach = min(np.nanmax(np.abs(shown), initial=0.1), 1)
     dots = ax.scatter(
         x, y, c=shown, cmap="coolwarm", vmin=-reach, vmax=reach, edgecolors="grey", zorder=3
     )
-    ax.figure.colorbar(dots, ax=ax, label="log$_{10}$ of the limit")
+    ax.figure.colorbar(dots, ax=ax, label="log$_{10}$ of the limit", extend="both")
     ax.set(xlabel=_text(scan.labels[0]), ylabel=_text(scan.labels[1]))
     ax.use_sticky_edges = False
     ax.margins(0.05)
@@ -191,15 +191,21 @@ def exclusion(scan: Scan, ax: Any = None) -> Any:
 def expected(result: Expected, ax: Any = None) -> Any:
     """The distribution of the limit, with its bands."""
     ax, bands, known = _axes(ax), result.bands, np.isfinite(result.limits)
-    ax.axvspan(bands[0], bands[4], color=_YELLOW, label="95 %")
-    ax.axvspan(bands[1], bands[3], color=_GREEN, label="68 %")
+    ax.axvspan(bands[0], bands[4], ymax=0.8, color=_YELLOW, label="95 %")
+    ax.axvspan(bands[1], bands[3], ymax=0.8, color=_GREEN, label="68 %")
     span = (0.7 * bands[0], 1.3 * bands[4])
     ax.hist(
         result.limits[known], 50, span, weights=result.weights[known], histtype="step", color="k"
     )
-    ax.axvline(result.median, color="k", linestyle="--", label=f"median {result.median:.3g}")
-    ax.set(xlabel=f"{percent(result.level)} limit", ylabel="Probability")
-    ax.legend()
+    ax.axvline(
+        result.median, ymax=0.8, color="k", linestyle="--", label=f"median {result.median:.3g}"
+    )
+    ax.set(
+        xlabel=f"{percent(result.level)} limit",
+        ylabel="Probability",
+        ylim=(0, 1.25 * ax.get_ylim()[1]),
+    )
+    ax.legend(loc="upper center", ncols=3, fontsize="small", columnspacing=1)
     return ax
 
 
@@ -326,13 +332,16 @@ def robustness(result: Robustness, ax: Any = None) -> Any:
                 row.status,
                 transform=ax.get_yaxis_transform(),
                 va="center",
-                color="C3",
+                color=_RED,
                 fontsize="small",
             )
         else:
             ax.errorbar(
                 row.limit, i, xerr=row.error, fmt="o", color=f"C{aspects.index(row.aspect)}"
             )
+    for number, aspect in enumerate(aspects):
+        ax.plot([], [], "o", color=f"C{number}", label=aspect)
+    ax.legend(fontsize="small")
     _rows(ax, [row.choice for row in rows])
     ax.set_xlabel(f"{percent(nominal.level)} limit on {_text(nominal.poi)}")
     return ax
@@ -351,8 +360,9 @@ def projection(result: Projection, ax: Any = None) -> Any:
         xlabel="Luminosity / nominal",
         ylabel=f"Expected {percent(result.level)} limit",
         xscale="log",
-        yscale="log",
+        ylim=(0, 1.2 * np.max(result.limits)),
     )
+    ax.xaxis.set_major_formatter("{x:g}")
     ax.legend()
     return ax
 
