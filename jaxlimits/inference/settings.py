@@ -34,8 +34,8 @@ class Settings:
 
     @classmethod
     def of(cls, options: Mapping[str, Any], **defaults: Any) -> "Settings":
-        for name in options.keys() - cls.__dataclass_fields__.keys():
-            raise unknown_name("setting", name, cls.__dataclass_fields__)
+        for name in options.keys() - (known := cls.__dataclass_fields__.keys() - {"enough"}):
+            raise unknown_name("setting", name, known)
         return cls(**(defaults | dict(options)))
 
     def record(self, model: BaseModel, prior: SignalPrior) -> dict[str, Any]:
@@ -54,6 +54,8 @@ class Settings:
             check_count(self.samples, "samples", 1, 10**13)
         if not (isinstance(self.budget, numbers.Real) and float(self.budget) > 0):
             raise JaxlimitsError(f"budget is a positive number of seconds, not {self.budget!r}")
+        if self.keep != math.inf:
+            check_count(self.keep, "keep", 4096, 10**13)
         if self.method not in METHODS:
             raise unknown_name("method", self.method, METHODS)
 

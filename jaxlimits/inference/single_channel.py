@@ -102,7 +102,7 @@ def _survival(
     return total(integrals(density * cumulative)) / norm, total(integrals(density * prior)) / norm
 
 
-@functools.partial(jax.jit, static_argnames="solve")
+@functools.partial(devices.program, static=["solve"])
 def _batch(
     cell: tuple[Array, ...], efficiency: Prior, log_cut: Array, level: Array, solve: bool
 ) -> Array:

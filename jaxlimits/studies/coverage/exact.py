@@ -113,7 +113,7 @@ def _fixed_thresholds(grid: dict[str, Array], prior: str = "correlated") -> Arra
     return _thresholds(grid, first, grid["m"][first], prior)[rank]
 
 
-@functools.partial(jax.jit, static_argnames=("counts", "successes"))
+@functools.partial(devices.program, static=["counts", "successes"])
 def _sum_6_8(table: Array, log_choose: Array, point: Array, counts: int, successes: int) -> Array:
     k, acceptance, mean, first_count, first_probability, first_m, last_m, entry = point
 
