@@ -1,5 +1,6 @@
 """The map from sampling coordinates z to the values of all parameters."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,6 +52,14 @@ class Space:
 
     def log_copula(self, x: Array) -> Array:
         return sum(copula.log_density(x) for copula in self.copulas)
+
+    def with_priors(
+        self, families: tuple[Prior, ...], correlated: Sequence[tuple[Prior, ...]]
+    ) -> "Space":
+        """The same layout with other priors, which each copula needs as well."""
+        pairs = zip(self.copulas, correlated, strict=True)
+        copulas = tuple(dataclasses.replace(copula, priors=priors) for copula, priors in pairs)
+        return Space(families, self.coordinates, self.constants, copulas)
 
 
 def arrange(

@@ -194,9 +194,8 @@ def expected(result: Expected, ax: Any = None) -> Any:
     ax.axvspan(bands[0], bands[4], ymax=0.8, color=_YELLOW, label="95 %")
     ax.axvspan(bands[1], bands[3], ymax=0.8, color=_GREEN, label="68 %")
     span = (0.7 * bands[0], 1.3 * bands[4])
-    ax.hist(
-        result.limits[known], 50, span, weights=result.weights[known], histtype="step", color="k"
-    )
+    limits, weights = result.limits[known], result.weights[known]
+    ax.hist(limits, 50, range=span, weights=weights, histtype="step", color="k")
     ax.axvline(
         result.median, ymax=0.8, color="k", linestyle="--", label=f"median {result.median:.3g}"
     )

@@ -18,21 +18,23 @@ from jaxlimits.studies.toys.ensembles import Toys
 class Block:
     def __init__(self, problem: Problem, toys: Toys) -> None:
         self.problem, self.toys, self.count = problem, toys, toys.counts.shape[1]
-        self.families = self._families() if toys.priors else None
+        self.priors = self._priors() if toys.priors else None
         self.spoiled = np.zeros(self.count, bool)  # by a point with no finite integral
         self.batch = devices.batch_size(problem.width // 2, 128, 1024)
 
-    def _families(self) -> tuple[Any, ...]:
-        sampled = self.problem.model.sampled
-        priors = [
-            self.toys.priors.get(p.name)
-            or jax.tree.map(lambda a: a + np.zeros(self.count), p.prior)
-            for p in sampled
-        ]
-        return tuple(
-            jax.tree.map(lambda *rows: np.stack(rows), *(priors[i] for i in group))
-            for group in space.by_family(sampled).values()
+    def _priors(self) -> tuple[Any, Any]:
+        """Every toy's priors, as `Space.with_priors` takes them."""
+        model = self.problem.model
+        own = {
+            name: jax.tree.map(lambda a: a + np.zeros(self.count), parameter.prior)
+            for name, parameter in model.parameters.items()
+        } | self.toys.priors
+        sampled = [own[p.name] for p in model.sampled]
+        families = tuple(
+            jax.tree.map(lambda *rows: np.stack(rows), *(sampled[i] for i in members))
+            for members in space.by_family(model.sampled).values()
         )
+        return families, [tuple(own[p.name] for p in tie.parameters) for tie in model.correlations]
 
     def surprise(self, centre: Array) -> Array:
         """n − ν on a square-root scale, on which a posterior's response stays linear for longer.
@@ -40,12 +42,9 @@ class Block:
         ν is the reference's count, moved as a toy's own priors move the background at `centre`.
         """
         reference, means = self.toys.reference, self.toys.reference.observed[:, None]
-        if self.families:
-            common, z = (
-                self.problem.model.likelihood.space,
-                self.problem.coordinates(centre[:, None]),
-            )
-            own = dataclasses.replace(common, families=self.families)
+        if self.priors:
+            common = self.problem.model.likelihood.space
+            own, z = common.with_priors(*self.priors), self.problem.coordinates(centre[:, None])
             x = np.hstack([common.unfold(z)[0], own.unfold(z.repeat(self.count, axis=1))[0]])
             x[-1] = 0
             moved = reference.means(x)
@@ -69,12 +68,11 @@ class Block:
 
     def given(self, target: Target, toy: Array, repeats: int) -> Target:
         """The target with the counts and priors of these toys, repeated along the points."""
-        counts, families = jax.tree.map(
-            lambda array: np.tile(array[..., toy], repeats), (self.toys.counts, self.families)
+        counts, priors = jax.tree.map(
+            lambda array: np.tile(array[..., toy], repeats), (self.toys.counts, self.priors)
         )
-        own = dataclasses.replace(
-            target.likelihood.space, families=families or target.likelihood.space.families
-        )
+        common = target.likelihood.space
+        own = common.with_priors(*priors) if priors else common
         likelihood = dataclasses.replace(target.likelihood, counts=counts, space=own)
         return dataclasses.replace(target, likelihood=likelihood)
 
