@@ -1,8 +1,10 @@
-"""Compiling a run's later programs on another thread, while its first one compiles."""
+"""Compiling a run's later programs on other threads, while its first one compiles."""
 
 import contextlib
 import threading
 from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,20 +24,24 @@ def prefetch(problem: Problem, levels: int, with_proposal: bool) -> None:
     if key in _started:
         return
     _started.append(key)
+    _in_background(chains.rehearse, problem, levels)
+    if with_proposal:
+        _in_background(_rehearse_proposal, problem)
 
-    @double_precision
-    def compile_all() -> None:
-        # Any error here recurs in the real call, which is the place to report it.
+
+def _rehearse_proposal(problem: Problem) -> None:
+    size = problem.dimension + (problem.rule is None)
+    unit = Proposal.of(np.zeros((2, size)), np.stack([np.eye(size)] * 2), np.full(2, 9.0))
+    lattice = Lattice(np.random.default_rng(0), problem.batch // 4).at(0)
+    even = None if problem.rule is None else lattice
+    draw(jax.device_put(unit), np.zeros(2, np.uint32), problem.batch, even)
+    tuning.rehearse(size)
+
+
+def _in_background(work: Callable[..., None], *arguments: Any) -> None:
+    # Any error here recurs in the real call, which is the place to report it.
+    def quietly() -> None:
         with contextlib.suppress(Exception):
-            chains.rehearse(problem, levels)
-            if with_proposal:
-                size = problem.dimension + (problem.rule is None)
-                tuning.rehearse(size)
-                unit = Proposal.of(
-                    np.zeros((2, size)), np.stack([np.eye(size)] * 2), np.full(2, 9.0)
-                )
-                lattice = Lattice(np.random.default_rng(0), problem.batch // 4).at(0)
-                even = None if problem.rule is None else lattice
-                draw(jax.device_put(unit), np.zeros(2, np.uint32), problem.batch, even)
+            double_precision(work)(*arguments)
 
-    threading.Thread(target=compile_all).start()
+    threading.Thread(target=quietly).start()

@@ -145,10 +145,11 @@ def convolve(
     fine = bool(np.any(arrays[2] > 0) or (level is not None and np.any(arrays[3] < 0.3)))
     flat = [np.asarray(array, float).ravel() for array in arrays]
 
-    def run(counts: Array, background: Array, gamma: Array, wanted: Array, *leaves: Array) -> Array:
-        counts, background, gamma, wanted, *numbers = jax.device_get(
-            (counts, background, gamma, wanted, *leaves)
-        )
+    batch = devices.batch_size(4000, 64, 64)
+    program = functools.partial(_batch, solve=level is not None)
+
+    def run(first: int) -> Array:
+        counts, background, gamma, wanted, *numbers = (a[first : first + 8 * batch] for a in flat)
         prior = jax.tree.unflatten(structure, numbers)
         edges, anchor, width = _event_edges(counts, background, gamma, fine)
         start = wanted
@@ -160,14 +161,11 @@ def convolve(
             spread = np.log(np.divide(*prior.chart(np.array([[0.0], [-0.5]]))[0])) * 2
             start = events / prior.chart(-score * spread / np.hypot(spread, width / anchor))[0]
         cell = (counts, background, gamma, edges, anchor)
-        arguments = jax.tree.map(
-            devices.spread, (cell, prior, np.log(np.maximum(start, 1e-200)), wanted)
-        )
-        return _batch(*arguments, solve=level is not None)
+        log_start = np.log(np.maximum(start, 1e-200))
+        return devices.in_batches(program, batch, cell, prior, log_start, wanted)
 
-    if not flat[0].size:
-        return np.zeros(arrays[0].shape)
-    return devices.in_batches(run, devices.batch_size(4000, 64, 64), *flat).reshape(arrays[0].shape)
+    parts = devices.pipeline(run, range(0, flat[0].size, 8 * batch))
+    return np.concatenate([np.zeros(0), *parts]).reshape(arrays[0].shape)
 
 
 def _is_regular(efficiency: Prior) -> bool:

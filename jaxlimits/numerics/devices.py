@@ -113,12 +113,13 @@ def quiet_blas() -> Any:
 
 def in_batches(work: Callable[..., R], size: int, *arrays: Array) -> R:
     """Apply a compiled function along the last axis, padded so that it sees only one shape."""
-    count = arrays[0].shape[-1]
+    count = jax.tree.leaves(arrays)[0].shape[-1]
 
     def run(start: int) -> R:
         index = np.minimum(np.arange(start, start + size), count - 1)
         part = slice(start, start + size) if start + size <= count else index
-        return jax.tree.map(np.asarray, work(*(spread(array[..., part]) for array in arrays)))
+        batch = jax.tree.map(lambda array: spread(array[..., part]), arrays)
+        return jax.tree.map(np.asarray, work(*batch))
 
     parts = list(pipeline(run, range(0, count, size))) if count > size else [run(0)]
     return jax.tree.map(lambda whole: whole[..., :count], joined(parts) if parts[1:] else parts[0])

@@ -18,7 +18,8 @@ from jaxlimits.inference.settings import checked_levels
 from jaxlimits.inference.single_channel import GAMMA_RANGE, convolve
 from jaxlimits.model.table import padded
 from jaxlimits.numerics import devices
-from jaxlimits.numerics.arrays import Array, double_precision, real, require, total
+from jaxlimits.numerics.arrays import Array, double_precision, real, require, rows
+from jaxlimits.numerics.special import log
 from jaxlimits.priors.families import Beta
 from jaxlimits.studies.coverage.matching import matching_thresholds
 from jaxlimits.studies.coverage.thresholds import Experiments, Limits, distinct, thresholds
@@ -113,26 +114,32 @@ def _fixed_thresholds(grid: dict[str, Array], prior: str = "correlated") -> Arra
     return _thresholds(grid, first, grid["m"][first], prior)[rank]
 
 
-@functools.partial(devices.program, static=["counts", "successes"])
-def _sum_6_8(table: Array, log_choose: Array, point: Array, counts: int, successes: int) -> Array:
-    k, acceptance, mean, first_count, first_probability, first_m, last_m, entry = point
+@functools.partial(devices.program, static=["counts"])
+def _sum_6_8(table: Array, log_choose: Array, point: Array, counts: int) -> Array:
+    """Both distributions by recurrence, over only the terms that this batch needs."""
+    k, acceptance, mean, fewest, first_probability, most, first_m, last_m, entry = point
 
-    def fewer(state: tuple[Array, Array], step: Array) -> tuple[tuple[Array, Array], Array]:
-        probability, at_least = state
-        return (probability * mean / (first_count + step), at_least - probability), at_least
+    def fewer(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        probability, at_least, kept = state
+        kept = jax.lax.dynamic_update_index_in_dim(kept, at_least, step, 0)
+        return probability * mean / (fewest + step + 1), at_least - probability, kept
 
-    at_least = jax.lax.scan(
-        fewer, (first_probability, jnp.ones_like(mean)), np.arange(1.0, counts + 1)
-    )[1]
-    steps = np.arange(successes)[:, None]
-    m, entry = first_m + steps, entry.astype(np.int32) + steps.astype(np.int32)
-    log_pass, log_fail = (jnp.log(jnp.maximum(p, 1e-300)) for p in (acceptance, 1 - acceptance))
-    weight = jnp.exp(log_choose.at[entry].get(mode="clip") + m * log_pass + (k - m) * log_fail)
-    needed = jnp.clip(table.at[entry].get(mode="clip") - first_count, 0, counts - 1).astype(
-        np.int32
-    )
-    covered = jnp.take_along_axis(at_least, needed, axis=0, mode="promise_in_bounds")
-    return total(jnp.where(m <= last_m, weight * covered, 0))
+    start = first_probability, jnp.ones_like(mean), jnp.zeros((counts, len(mean)))
+    at_least = jax.lax.fori_loop(0, (most - fewest).max().astype(int) + 1, fewer, start)[2]
+    entry, column = entry.astype(np.int32), np.arange(len(mean), dtype=np.int32)
+    passing, failing = (jnp.maximum(p, 1e-20) for p in (acceptance, 1 - acceptance))
+    log_weight = rows(log_choose, entry) + first_m * log(passing) + (k - first_m) * log(failing)
+
+    def add(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        (weight, coverage), m = state, first_m + step
+        needed = table.at[entry + step].get(mode="clip")
+        row = jnp.clip(needed - fewest, 0, counts - 1).astype(np.int32)
+        covered = rows(at_least.ravel(), row * len(mean) + column)
+        coverage += jnp.where((m <= last_m) & (needed <= most), weight * covered, 0)
+        return weight * (k - m) * passing / ((m + 1) * failing), coverage
+
+    steps = (last_m - first_m).max().astype(np.int32) + 1
+    return jax.lax.fori_loop(np.int32(0), steps, add, (jnp.exp(log_weight), 0 * mean))[1]
 
 
 def _log_choose(k: Array, m: Array) -> Array:
@@ -173,16 +180,11 @@ def _binomial(grid: dict[str, Array], prior: str) -> Array:
     fewest, top = likely_counts(mean, mean)
     entry = starts[row] + low - least[row]
     point = np.stack(
-        [grid["k"], grid["acceptance"], mean, fewest, _poisson(fewest, mean), low, high, entry]
+        [grid["k"], grid["acceptance"], mean, fewest, _poisson(fewest, mean), top, low, high, entry]
     )
-    sizes = {
-        "counts": padded((top - fewest).max() + 2),
-        "successes": padded((high - low).max() + 1),
-    }
-    batch = devices.batch_size(2 * sum(sizes.values()), 8, 1024)
-    return np.clip(
-        devices.in_batches(functools.partial(_sum_6_8, *tables, **sizes), batch, point), 0, 1
-    )
+    counts = padded((top - fewest).max() + 1)
+    program = functools.partial(_sum_6_8, *tables, counts=counts)
+    return np.clip(devices.in_batches(program, devices.batch_size(counts, 8, 1024), point), 0, 1)
 
 
 @double_precision
