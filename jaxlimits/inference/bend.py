@@ -58,9 +58,10 @@ class Bend:
             return y, 0.0
         z, log_slope = self._unbent(rows(y, self.index))
         if traced(z):
-            return y.at[self.index].set(z, mode="promise_in_bounds"), log_slope.sum(axis=0)
-        y = np.array(y)
-        y[self.index] = z
+            y = y.at[self.index].set(z, mode="promise_in_bounds", unique_indices=True)
+        else:
+            y = np.array(y)
+            y[self.index] = z
         return y, log_slope.sum(axis=0)
 
     def inverse(self, z: Array) -> Array:

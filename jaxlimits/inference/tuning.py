@@ -109,14 +109,12 @@ def tuned(
         log_volume - log_volume.mean(),
         np.log(proposal.dof),
     )
-    (shift, log_scale, log_dof), losses = jax.device_get(
-        _descend(*(a.astype(np.float32) for a in arguments))
-    )
+    path, losses = jax.device_get(_descend(*(a.astype(np.float32) for a in arguments)))
     losses = np.nan_to_num(losses, nan=np.inf).astype(float)
-    best = int(np.argmin(losses))
-    location = proposal.location + np.einsum("cij,cj->ci", proposal.factor, shift[best])
-    factor = proposal.factor * np.exp(log_scale[best].astype(float))[:, None, :]
-    dof = np.clip(np.exp(log_dof[best].astype(float)), MIN_DOF, MAX_DOF)
+    shift, log_scale, log_dof = _parts(path[np.argmin(losses)].astype(float))
+    location = proposal.location + np.einsum("cij,cj->ci", proposal.factor, shift)
+    factor = proposal.factor * np.exp(log_scale)[:, None, :]
+    dof = np.clip(np.exp(log_dof), MIN_DOF, MAX_DOF)
     return Proposal.of(location, factor, dof), np.exp(losses - losses[0])
 
 
@@ -131,17 +129,23 @@ def _log_gamma(x: Array) -> Array:
     return (x - 0.5) * jnp.log(x) - x + 1 / (12 * x)
 
 
+def _parts(parameters: Array) -> tuple[Array, Array, Array]:
+    """Each component's shift, log scales and log degrees of freedom. One array compiles faster."""
+    size = parameters.shape[1] // 2
+    return parameters[:, :size], parameters[:, size:-1], parameters[:, -1]
+
+
 @program
 def _descend(
     standard: Array, log_term: Array, log_volume: Array, log_dof: Array
-) -> tuple[tuple[Array, ...], Array]:
+) -> tuple[Array, Array]:
     import optax
 
     size = standard.shape[1]
     powers = jnp.concatenate([standard * standard, standard], axis=1)
 
-    def losses(parameters: tuple[Array, ...]) -> tuple[Array, Array]:
-        shift, log_scale, log_dof = parameters
+    def losses(parameters: Array) -> tuple[Array, Array]:
+        shift, log_scale, log_dof = _parts(parameters)
         precision = jnp.exp(-2 * log_scale)
         coefficients = jnp.concatenate([precision, -2 * precision * shift], axis=1)
         radii = jnp.stack([matmul(coefficients[i], powers[i]) for i in (0, 1)])
@@ -156,13 +160,11 @@ def _descend(
     # A large eps keeps Adam from amplifying the axes whose gradient is only noise.
     optimiser = optax.adam(0.04, b1=0.6, eps=0.1)
 
-    def step(
-        state: tuple[tuple[Array, ...], Array], _: None
-    ) -> tuple[tuple[tuple[Array, ...], Array], tuple]:
+    def step(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], ...]:
         parameters, moments = state
         gradient, held_out = jax.grad(losses, has_aux=True)(parameters)
         updates, moments = optimiser.update(gradient, moments)
         return (optax.apply_updates(parameters, updates), moments), (parameters, held_out)
 
-    start = (jnp.zeros((2, size), jnp.float32), jnp.zeros((2, size), jnp.float32), log_dof)
+    start = jnp.pad(log_dof[:, None], ((0, 0), (2 * size, 0)))
     return jax.lax.scan(step, (start, optimiser.init(start)), None, length=STEPS)[1]
