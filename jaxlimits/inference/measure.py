@@ -97,7 +97,7 @@ def split(window: Window, cuts: Array, rule: Rule, root: Array) -> Masses:
         jnp.where(found, window.log_peak + jnp.log(mass), -jnp.inf),
         jnp.where(high, 1 - tail, tail),
         jnp.where(high, tail, 1 - tail),
-        jnp.where(found & possible, jnp.exp(at_cuts) / mass, 0),
+        jnp.where(found & possible, jnp.exp(jnp.minimum(at_cuts, 500)) / mass, 0),
         lower,
         upper,
         jnp.where(found, jnp.abs(coarse / mass - 1), 0),

@@ -50,7 +50,7 @@ class MonteCarlo:
         warm = self._warm_up()
         self.start, self.warm = warm.quantiles(), warm.measured()
         self._new_pilot()
-        self.restarted = False
+        self.restarted, self.shorten_after = False, 100
 
     def _warm_up(self) -> Stream:
         chains = self.chains
@@ -89,12 +89,13 @@ class MonteCarlo:
             if heavy or stream.tally.dominance > 0.1:
                 return f"one draw holds {stream.tally.dominance:.0%} of the variance"
             failure = chains.complaint()
-            if failure and chains.mixing.count > 100:
+            if failure and chains.mixing.count > self.shorten_after:
+                self.shorten_after = 2 * chains.mixing.count
                 chains.shorten_steps()
             return failure
 
         planned = stream.needed(self.settings.precision)
-        failure = stream.finish("hmc", planned, complaint, 200, least)
+        failure = stream.finish("hmc", planned, complaint, 200, least, growth=1.3)
         if failure:
             raise ConvergenceError(f"the chains did not converge: {failure}")
         extra = {

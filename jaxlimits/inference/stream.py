@@ -86,10 +86,12 @@ class Stream:
         complaint: Callable[[], str | None],
         patience: float,
         least: int = 0,
+        growth: float = 2,
     ) -> str | None:
         """Draw until the precision and the checks are met, or return the check that stays unmet.
 
-        Rounds are sized beforehand, with a margin, so that stopping rarely depends on luck.
+        Rounds are sized beforehand, with a margin, so that stopping rarely depends on luck. A
+        complaint makes the sample grow by `growth`, up to `patience` times its size.
         """
         clock, settings, grace = self.clock, self.clock.settings, np.inf
         goal = settings.samples or max(1.2 * planned, LEAST_DRAWS, least)
@@ -112,5 +114,5 @@ class Stream:
             if not failure and (settings.samples or needed <= self.tally.count):
                 return None
             goal = max(
-                settings.samples or 1.08 * needed, self.tally.count * (2 if failure else 1.08)
+                settings.samples or 1.08 * needed, self.tally.count * (growth if failure else 1.08)
             )

@@ -179,12 +179,21 @@ def _binomial(grid: dict[str, Array], prior: str) -> Array:
     mean = grid["exposure"] * grid["acceptance"] + grid["background"]
     fewest, top = likely_counts(mean, mean)
     entry = starts[row] + low - least[row]
-    point = np.stack(
-        [grid["k"], grid["acceptance"], mean, fewest, _poisson(fewest, mean), top, low, high, entry]
+    point = (
+        grid["k"],
+        grid["acceptance"],
+        mean,
+        fewest,
+        _poisson(fewest, mean),
+        top,
+        low,
+        high,
+        entry,
     )
     counts = padded((top - fewest).max() + 1)
     program = functools.partial(_sum_6_8, *tables, counts=counts)
-    return np.clip(devices.in_batches(program, devices.batch_size(counts, 8, 1024), point), 0, 1)
+    batch = devices.batch_size(counts // 2, 8, 4096)
+    return np.clip(devices.in_batches(program, batch, point), 0, 1)
 
 
 @double_precision
