@@ -10,8 +10,10 @@ from jaxlimits.inference.measure import Measurement, measure, unpacked
 from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.target import Target
 from jaxlimits.model import space
+from jaxlimits.model.parameters import Parameter
 from jaxlimits.numerics import devices
 from jaxlimits.numerics.arrays import Array
+from jaxlimits.priors.base import Prior
 from jaxlimits.studies.toys.ensembles import Toys
 
 
@@ -25,16 +27,17 @@ class Block:
     def _priors(self) -> tuple[Any, Any]:
         """Every toy's priors, as `Space.with_priors` takes them."""
         model = self.problem.model
-        own = {
-            name: jax.tree.map(lambda a: a + np.zeros(self.count), parameter.prior)
-            for name, parameter in model.parameters.items()
-        } | self.toys.priors
-        sampled = [own[p.name] for p in model.sampled]
+
+        def own(parameter: Parameter) -> Prior:
+            prior = self.toys.priors.get(parameter.name, parameter.prior)
+            return jax.tree.map(lambda leaf: leaf + np.zeros(self.count), prior)
+
+        sampled = list(map(own, model.sampled))
         families = tuple(
             jax.tree.map(lambda *rows: np.stack(rows), *(sampled[i] for i in members))
             for members in space.by_family(model.sampled).values()
         )
-        return families, [tuple(own[p.name] for p in tie.parameters) for tie in model.correlations]
+        return families, [tuple(map(own, tie.parameters)) for tie in model.correlations]
 
     def surprise(self, centre: Array) -> Array:
         """n − ν on a square-root scale, on which a posterior's response stays linear for longer.
