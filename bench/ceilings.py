@@ -50,10 +50,8 @@ def gaps(names):
     )
     for name in models.available(names):
         model = models.load(name)
-        problem, likelihood = (
-            Problem(model, jl.Correlated()).for_sampling([0.95], 0.005),
-            model.likelihood,
-        )
+        problem = Problem(model, jl.Correlated()).for_sampling([0.95], 0.005)
+        likelihood = model.likelihood
         products = cost.multiplications(likelihood)
         # A float64 logarithm or exponential costs about four float32 ones.
         logs = (3 * problem.rule.order + 4) * len(likelihood.signal_bins) + 4 * (

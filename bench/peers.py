@@ -86,10 +86,8 @@ def nuts(name, seconds, warm_up=150, seed=0):
     ).T
     draws = np.array([values[0] for values in found.draws(4000).values()])
     # A range far wider than the posterior costs nothing, and lets one transform serve all.
-    lower, upper = (
-        np.maximum(lower, draws.min(axis=1) - 30 * np.ptp(draws, axis=1)),
-        np.minimum(upper, draws.max(axis=1) + 30 * np.ptp(draws, axis=1)),
-    )
+    lower = np.maximum(lower, draws.min(axis=1) - 30 * np.ptp(draws, axis=1))
+    upper = np.minimum(upper, draws.max(axis=1) + 30 * np.ptp(draws, axis=1))
     transform = biject_to(constraints.interval(lower, upper))
     free = np.asarray(
         transform.inv(
@@ -145,10 +143,8 @@ def nuts(name, seconds, warm_up=150, seed=0):
     with ThreadPoolExecutor(len(states)) as pool:
         runs = list(pool.map(run, states))
     length = min(x.shape[1] for x, _ in runs)
-    x, spent = (
-        np.concatenate([x[:, :length] for x, _ in runs]),
-        length * np.mean([pace for _, pace in runs]),
-    )
+    x = np.concatenate([x[:, :length] for x, _ in runs])
+    spent = length * np.mean([pace for _, pace in runs])
     flat = Chain(*quantile(x[..., 0]), spent)
     if not model.likelihood.linear:
         return flat, None
@@ -182,10 +178,8 @@ def hmc_steps(name):
         dense @ dense.T,
         steps,
     )
-    state, keys = (
-        jax.vmap(kernel.init)(ours.position.T),
-        jax.random.split(jax.random.key(0), (8, ours.count)),
-    )
+    state = jax.vmap(kernel.init)(ours.position.T)
+    keys = jax.random.split(jax.random.key(0), (8, ours.count))
     theirs = jax.jit(
         lambda s: jax.lax.scan(lambda s, k: (jax.vmap(kernel.step)(k, s)[0], None), s, keys)[0]
     )

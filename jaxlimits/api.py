@@ -39,7 +39,8 @@ from jaxlimits.studies.expected import Expected, asimov_limit, expected_limit
 from jaxlimits.studies.impacts import impacts
 from jaxlimits.studies.projection import projection
 from jaxlimits.studies.robustness import alternative_priors, robustness
-from jaxlimits.studies.scan import Scan, scan
+from jaxlimits.studies.scan import scan
+from jaxlimits.studies.scan_result import Scan
 
 __all__ = [
     "Background",

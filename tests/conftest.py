@@ -18,10 +18,8 @@ if os.environ.get("JAXLIMITS_REQUIRE_SHARED") and not CORPUS.is_dir():
 if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
     # XLA's idle threads spin, so workers that share cores slow each other severalfold.
     cores = sorted(os.sched_getaffinity(0))
-    number, count = (
-        int(os.environ["PYTEST_XDIST_WORKER"][2:]),
-        int(os.environ["PYTEST_XDIST_WORKER_COUNT"]),
-    )
+    number = int(os.environ["PYTEST_XDIST_WORKER"][2:])
+    count = int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
     os.sched_setaffinity(0, cores[number % len(cores) :: count])
 
 thorough = pytest.mark.skipif(

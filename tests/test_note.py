@@ -289,10 +289,8 @@ def test_batched_and_adaptive_quadrature_agree(family):
     for _ in range(12):
         b = generator.choice([0, 10 ** generator.uniform(-2, 8)], p=[0.2, 0.8])
         n = max(b + generator.normal(0, 3) * np.sqrt(b + 2), 0) * generator.choice([1, 1, 0.5, 1.5])
-        efficiency, level = (
-            family(1, generator.uniform(0.01, 0.8)),
-            generator.choice([0.001, 0.3, 0.9, 0.999]),
-        )
+        efficiency = family(1, generator.uniform(0.01, 0.8))
+        level = generator.choice([0.001, 0.3, 0.9, 0.999])
         prior = Correlated(generator.choice([0, 0.5, -0.5]))
         adaptive = jl.upper_limit(counting(n, b, efficiency), level=level, prior=prior).value
         assert jl.counting_limits(n, b, efficiency, level=level, prior=prior) == pytest.approx(

@@ -76,11 +76,9 @@ def test_joint_sampling_is_efficient_and_eq_5_14_is_its_spread(higgs):
 
 def test_proposal_draws_have_the_stated_density(x64):
     generator = np.random.default_rng(SEED)
-    location, factor, dof = (
-        generator.normal(size=(2, 3)),
-        generator.normal(size=(2, 3, 3)) + 2 * np.eye(3),
-        np.array([4.0, 30.0]),
-    )
+    location = generator.normal(size=(2, 3))
+    factor = generator.normal(size=(2, 3, 3)) + 2 * np.eye(3)
+    dof = np.array([4.0, 30.0])
     position, log_density = draw(
         Proposal.of(location, factor, dof), np.array([1, SEED], np.uint32), 40_000, None
     )
@@ -141,11 +139,9 @@ def test_draws_of_a_weakly_measured_factor():
 def test_window_reaches_a_bin_whose_signal_is_negative(reach):
     from scipy import integrate, optimize
 
-    counts, signal, background = (
-        np.array([3, 40]),
-        np.array([1, -0.02]),
-        np.array([1, 0.02 * reach]),
-    )
+    counts = np.array([3, 40])
+    signal = np.array([1, -0.02])
+    background = np.array([1, 0.02 * reach])
 
     def mass(top):
         means = lambda sigma: sigma * signal + background  # noqa: E731

@@ -55,11 +55,9 @@ def test_random_workspaces_match_pyhf(case):
     generator = np.random.default_rng([SEED, case])
     theirs = pyhf.Workspace(random_workspace(generator))
     oracle, ours = theirs.model(), jl.load(theirs)
-    names, start, data = (
-        oracle.config.par_names,
-        np.array(oracle.config.suggested_init()),
-        theirs.data(oracle),
-    )
+    names = oracle.config.par_names
+    start = np.array(oracle.config.suggested_init())
+    data = theirs.data(oracle)
     for _ in range(4):
         point = np.where(
             start == 0,

@@ -75,10 +75,8 @@ def advance_group(
     draft: Target, tuning: Tuning, step_size: Array, group: tuple[Array, Array]
 ) -> Block:
     start, seed = group
-    tuning, noise = (
-        tuning._replace(whitening=tuning.whitening.single()),
-        normals(seed, len(start), BLOCK * start.shape[1]),
-    )
+    tuning = tuning._replace(whitening=tuning.whitening.single())
+    noise = normals(seed, len(start), BLOCK * start.shape[1])
     moves = advance(draft, tuning, devices.spread(start), step_size, noise)
     return jax.tree.map(lambda array: np.asarray(array)[1::2], moves)
 
@@ -225,10 +223,8 @@ class Chains:
         """For a run that fails its checks. Any fixed step size leaves the posterior invariant."""
         steps = int(self.tuning.steps)
         longer = min(round(1.5 * steps), 2 * _MAX_STEPS)
-        self.step_size, self.tuning = (
-            self.step_size * steps / longer,
-            self.tuning._replace(steps=np.int64(longer)),
-        )
+        self.step_size = self.step_size * steps / longer
+        self.tuning = self.tuning._replace(steps=np.int64(longer))
 
     def restart(self, points: Points) -> None:
         """Start from another method's points, which may reach a region that chains seldom enter.

@@ -30,11 +30,9 @@ class Posterior:
     """
 
     def __init__(self, run: Run, levels: Array, settings: Settings) -> None:
-        self.run, self.levels, self.settings = (
-            run,
-            levels,
-            dataclasses.replace(settings, progress=None),
-        )
+        self.run = run
+        self.levels = levels
+        self.settings = dataclasses.replace(settings, progress=None)
         self.points, self.problem = run.points, run.points.problem
         self.model, self.prior = self.problem.model, self.problem.prior
 

@@ -54,11 +54,9 @@ def shortest_interval(points: Points, level: float) -> tuple[Array, Array]:
                 + np.minimum(ends, ends[1] - ends[0])[:, None] * reach * np.linspace(-1, 1, 8)
             ).ravel()
             table = points.at(np.maximum(near, 1e-9 * span[0]))
-            cuts, below, density = (
-                np.append(cuts, near),
-                np.append(below, table.below),
-                np.append(density, table.density),
-            )
+            cuts = np.append(cuts, near)
+            below = np.append(below, table.below)
+            density = np.append(density, table.density)
         final = _ends(cuts[cuts > 0], below[cuts > 0], density[cuts > 0], level, max(floor, 0))
         spread = table.error.max() / table.density[-1] + np.abs(final - ends) * 0.01
         return final, np.where(final > 0, spread, 0)

@@ -48,10 +48,8 @@ def prior_from_estimate(
         low, high = value - 20 * uncertainty, value + uncertainty
     elif family == "beta":
         room = 0.999 * max(top * top / 4 - uncertainty**2, 0) ** 0.5
-        low, high = (
-            max(value - uncertainty, top / 2 - room),
-            min(value + uncertainty, top / 2 + room),
-        )
+        low = max(value - uncertainty, top / 2 - room)
+        high = min(value + uncertainty, top / 2 + room)
     else:
         low, high = 0.999 * value, value + 1.01 * uncertainty
     try:

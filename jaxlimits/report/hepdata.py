@@ -8,7 +8,7 @@ from typing import Any
 from jaxlimits.errors import JaxlimitsError, optional_module
 from jaxlimits.results import atomic
 from jaxlimits.results.display import percent
-from jaxlimits.studies.scan import Scan
+from jaxlimits.studies.scan_result import Scan
 
 
 def export_hepdata(scan: Scan, path: str | os.PathLike[str], *, description: str = "") -> None:

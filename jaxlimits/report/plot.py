@@ -21,7 +21,7 @@ from jaxlimits.studies.expected import Expected
 from jaxlimits.studies.impacts import Impacts
 from jaxlimits.studies.projection import Projection
 from jaxlimits.studies.robustness import Robustness
-from jaxlimits.studies.scan import Scan
+from jaxlimits.studies.scan_result import Scan
 
 _GREEN, _YELLOW, _RED = "#4daf4a", "#ffd92f", "#e41a1c"
 

@@ -37,10 +37,8 @@ def exact_limits(source: Ensemble, signal: float, level: float) -> tuple[ToyLimi
     ends = means[
         np.searchsorted(np.cumsum(probability), [_TAIL, 1 - _TAIL]).clip(0, len(means) - 1)
     ]
-    low, high = (
-        ends[0] - 7 * np.sqrt(ends[0]),
-        ends[1] + cutoff + 7 * np.sqrt(ends[1] + cutoff) + 12,
-    )
+    low = ends[0] - 7 * np.sqrt(ends[0])
+    high = ends[1] + cutoff + 7 * np.sqrt(ends[1] + cutoff) + 12
     if (
         high - low > _MAX_COUNTS
         or np.diff(means[probability > 1e-5]).max(initial=0) > np.sqrt(ends.mean()) + 0.5

@@ -52,13 +52,11 @@ class DifferentiableLimit:
             raise JaxlimitsError(
                 "tune outside jit and grad, then transform the function that results"
             )
-        self.build, self.expected, self.level, self.prior, self.settings = (
-            build,
-            expected,
-            level,
-            prior,
-            settings,
-        )
+        self.build = build
+        self.expected = expected
+        self.level = level
+        self.prior = prior
+        self.settings = settings
         original, levels = self._model(_doubled(params)), np.array([level])
         run = engine.run(
             Problem(original, prior), levels, dataclasses.replace(settings, keep=np.inf)

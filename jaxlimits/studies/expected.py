@@ -114,10 +114,8 @@ def expected_limit(
         found = analyse(
             source.generate(toys or _DEFAULT_TOYS, signal), prior, level, chosen, client
         )
-        weights, method = (
-            np.full(len(found.limit), 1 / len(found.limit)),
-            f"{len(found.limit):,} pseudo-experiments",
-        )
+        weights = np.full(len(found.limit), 1 / len(found.limit))
+        method = f"{len(found.limit):,} pseudo-experiments"
         numbers = _from_toys(found)
     else:
         (found, weights), method = exact, "exact sum over the count"

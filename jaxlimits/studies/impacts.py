@@ -121,10 +121,8 @@ def impacts(
         if not is_group:
             mean = float(weights @ values[name])
             centre, unit = (0.0, 1.0) if parameters[0].free else parameters[0].prior.moments()
-            pull, width = (
-                (mean - centre) / unit,
-                float(np.sqrt(weights @ (values[name] - mean) ** 2) / unit),
-            )
+            pull = (mean - centre) / unit
+            width = float(np.sqrt(weights @ (values[name] - mean) ** 2) / unit)
         constrained = [model.rows[p.name] for p in parameters if not p.free]
         derivative = float(slopes[constrained].sum()) if constrained else None
         rows.append(

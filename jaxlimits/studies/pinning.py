@@ -27,11 +27,9 @@ class Pinning:
 
     def __init__(self, points: Points, limit: Limit, shear: bool) -> None:
         self.shear = shear
-        self.points, self.cut, self.levels = (
-            points,
-            np.array([limit.value]),
-            np.array([limit.level]),
-        )
+        self.points = points
+        self.cut = np.array([limit.value])
+        self.levels = np.array([limit.level])
         found = points.measure(self.cut)
         self.weight = points.weights(found)
         self.base = points.quantiles(self.levels, self.cut, 0.01)

@@ -96,11 +96,9 @@ def alternative_priors(model: BaseModel, family: str, reading: str = "mean") -> 
     make = functools.cache(lambda value, width: prior_from_estimate(value, width, family, reading))
     priors: dict[str, Prior] = {}
     for parameter in model.sampled:
-        prior, start, slope = (
-            parameter.prior,
-            float(parameter.start),
-            log_kappa.get(parameter.name, 0.0),
-        )
+        prior = parameter.prior
+        start = float(parameter.start)
+        slope = log_kappa.get(parameter.name, 0.0)
         if parameter.free or isinstance(prior, Uniform | Mixture):
             continue
         try:

@@ -171,10 +171,8 @@ def _binomial(grid: dict[str, Array], prior: str) -> Array:
     np.minimum.at(least, row, low)
     np.maximum.at(most, row, high)
     owner, m, starts = _ragged(least, most)
-    table, log_choose = (
-        _thresholds(grid, first[owner], m, prior),
-        _log_choose(grid["k"][first][owner], m),
-    )
+    table = _thresholds(grid, first[owner], m, prior)
+    log_choose = _log_choose(grid["k"][first][owner], m)
     tables = devices.resident([np.resize(array, padded(len(m))) for array in (table, log_choose)])
     mean = grid["exposure"] * grid["acceptance"] + grid["background"]
     fewest, top = likely_counts(mean, mean)

@@ -35,11 +35,9 @@ def simulate(
     or fixed while their "auxiliary" measurements fluctuate (eq. 6.8). A limit covers σ exactly
     when the posterior CDF at σ is at most `level`, so no limit has to be solved for.
     """
-    level, prior, chosen = (
-        checked_level(level),
-        signal_prior(prior),
-        Settings.of(settings, precision=0.01),
-    )
+    level = checked_level(level)
+    prior = signal_prior(prior)
+    chosen = Settings.of(settings, precision=0.01)
     truths = np.atleast_1d(real(sigma, "sigma")).ravel()
     require((truths >= 0) & (truths < np.inf), "the true sigma must be finite and ≥ 0")
     source = Ensemble(model, prior, ensemble, blind, chosen, truth)

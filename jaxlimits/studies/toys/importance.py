@@ -40,10 +40,8 @@ class ToyImportance:
     ) -> None:
         self.block, self.sums, self.generator = block, sums, generator
         self.proposal, self.joint = devices.resident(proposal.aimed()), block.problem.rule is None
-        self.lattice, self.drawn = (
-            Lattice(generator, UNITS, block.count),
-            np.zeros(block.count, int),
-        )
+        self.lattice = Lattice(generator, UNITS, block.count)
+        self.drawn = np.zeros(block.count, int)
         self.shift = shift * np.append(self.joint, np.ones(len(shift) - 1))[:, None]
 
     def _tasks(self, shares: Array) -> list[_Task]:
