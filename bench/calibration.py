@@ -11,6 +11,8 @@ MODELS = (
     "large_deficit",
     "dominant_background",
     "two_peaks",
+    "mixed_prior",
+    "hidden_peak",
     "funnel",
     "walls",
     "weak_control",

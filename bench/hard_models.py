@@ -47,6 +47,24 @@ def two_peaks(pieces=1):
     return jl.Model([control, jl.Channel("search", 4, [signal, jl.Background("b", 3.0)])])
 
 
+def mixed_prior(pieces=1):
+    """A factor of 0.7 or 1.4, which the control region cannot tell from a second factor."""
+    either = jl.Parameter("either", jl.Mixture([jl.Gamma(0.7, 0.04), jl.Gamma(1.4, 0.04)]))
+    factors = either, *_lognormal("b", 0.4, pieces)
+    search = [jl.Signal("s", 1.0, either), jl.Background("b", 4.0, *factors)]
+    control = jl.Channel("control", 1000, [jl.Background("b", 1000.0, *factors)])
+    return jl.Model([control, jl.Channel("search", 5, search)])
+
+
+def hidden_peak(pieces=1):
+    """Both signs of a nuisance tilt the control region alike, at different normalisations."""
+    shift, factors = jl.Parameter("shift"), _lognormal("b", 0.5, pieces)
+    tilt = jl.Shape(shift, [1200.0, 1500.0], [600.0, 760.0])
+    control = jl.Channel("control", [830, 1170], [jl.Background("b", [1e3, 1e3], tilt, *factors)])
+    search = [jl.Signal("s", 1.0, jl.LnN(shift, 1.3)), jl.Background("b", 3.0, *factors)]
+    return jl.Model([control, jl.Channel("search", 4, search)])
+
+
 def _shifts(name, nominal, size, pieces):
     """A normal shift of a template, which may take it below zero, as the sum of `pieces`."""
     return [

@@ -39,6 +39,8 @@ BUILT = {
     "large_deficit": functools.partial(hard_models.large_deficit, 10),
     "dominant_background": functools.partial(hard_models.dominant_background, 10),
     "two_peaks": functools.partial(hard_models.two_peaks, 20),
+    "mixed_prior": functools.partial(hard_models.mixed_prior, 20),
+    "hidden_peak": functools.partial(hard_models.hidden_peak, 20),
     "funnel": functools.partial(hard_models.funnel, 20),
     "walls": functools.partial(hard_models.walls, 10),
     "weak_control": functools.partial(hard_models.weak_control, 20),

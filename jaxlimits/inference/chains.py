@@ -15,6 +15,7 @@ from jaxlimits.inference.funnels import Funnels, find_funnels
 from jaxlimits.inference.hamiltonian import BLOCK, Block, State, Tilt, Tuning, advance
 from jaxlimits.inference.laplace import Mode
 from jaxlimits.inference.measure import Measurement
+from jaxlimits.inference.peaks import find_peaks
 from jaxlimits.inference.points import Points, normalised, weighted_quantile
 from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.settings import Clock
@@ -114,7 +115,8 @@ class Chains:
         self.count = _count(problem)
         self.tuning = _first_tuning(mode.whitening, len(levels))
         self.step_size = np.float64(0.7 / (problem.dimension + 1) ** 0.25)
-        self.position, self.funnels = self._scatter(mode), find_funnels(problem, mode)
+        self.funnels, self.peaks = find_funnels(problem, mode), find_peaks(problem, mode)
+        self.position = self._scatter(mode)
         self.latest: deque[State] = deque(maxlen=4 if len(self.funnels.coordinates) else 0)
         self.softness = _SOFTNESS
         self._cushion(self.position, None)
@@ -122,10 +124,10 @@ class Chains:
 
     def _scatter(self, mode: Mode) -> Array:
         """Draws from the Laplace approximation, pulled in where it is far too wide."""
-        centre = mode.whitening.mean[:, None]
-        offset = mode.whitening.push(self.generator.standard_normal((len(centre), self.count)))
+        centre = self.peaks.seeded(np.tile(mode.whitening.mean[:, None], self.count))
+        offset = mode.whitening.push(self.generator.standard_normal(centre.shape))
         shrinks = np.array([1, 0.5, 0.25, 0.1, 0.03, 0])
-        trials = centre + np.hstack([shrink * offset for shrink in shrinks])
+        trials = np.hstack([centre + shrink * offset for shrink in shrinks])
         values = self.problem.probe(trials).log_joint.reshape(len(shrinks), -1)
         return centre + offset * shrinks[np.argmax(values >= values[-1] - len(centre) - 10, axis=0)]
 
@@ -150,8 +152,10 @@ class Chains:
         draft, tuning = self.draft, self.tuning
 
         def run(group: tuple[Array, Array]) -> Block:
-            start = self.funnels.crossed(draft, tuning.tilt, *group)
-            return advance_group(draft, tuning, self.step_size, (start, group[1]))
+            start, seed = group
+            for move in (self.funnels, self.peaks):
+                start = move.crossed(draft, tuning.tilt, start, seed)
+            return advance_group(draft, tuning, self.step_size, (start, seed))
 
         parts = list(devices.pipeline(run, groups))
         states, accepted = joined([part[:2] for part in parts])
@@ -185,12 +189,9 @@ class Chains:
             "The posterior may have separate peaks, or a free parameter that no data constrain"
         )
 
-    def open_funnel(self) -> str | None:
-        """The nuisance whose funnel holds much of the latest draws' tail, if there is one."""
-        shares = self._funnel_shares()
-        if shares.max(initial=0) < 0.15:
-            return None
-        return self.problem.model.sampled[self.funnels.coordinates[shares.argmax()] - 1].name
+    def open_funnel(self) -> bool:
+        """Whether a funnel holds much of the latest draws' tail."""
+        return bool(self._funnel_shares().max(initial=0) >= 0.15)
 
     def _funnel_shares(self) -> Array:
         if not len(self.funnels.coordinates):

@@ -4,21 +4,19 @@ A systematic that multiplies a sample by ten at 1σ does so by a thousand at 3σ
 nuisances are then tightly bound, and σ may be far larger. Trajectories seldom get there.
 """
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxlimits.inference.hamiltonian import Tilt
 from jaxlimits.inference.laplace import Mode
-from jaxlimits.inference.measure import measure, unpacked
 from jaxlimits.inference.problem import Problem
 from jaxlimits.inference.target import Target
-from jaxlimits.numerics import devices
+from jaxlimits.inference.tries import picked
 from jaxlimits.numerics.arrays import Array
 
 _MOUTH, _FAR = 1.5, 3.5
-_TRIES, AT_ONCE = 32, 8
+_TRIES = 32
 _OUTWARD, _WIDTH, _SIGMA_WIDTH = 1.0, 1.5, 1.8
 
 
@@ -34,11 +32,7 @@ class Funnels(NamedTuple):
         return np.mean(position[self.coordinates] * self.means[:, 1:] > _MOUTH * _OUTWARD, axis=1)
 
     def crossed(self, draft: Target, tilt: Tilt, position: Array, seed: Array) -> Array:
-        """Draw many values of u and of one such coordinate, and pick among them and the old.
-
-        Picking by density over proposal leaves the chains' density invariant. The draft is
-        evaluated at AT_ONCE tries of every chain at a time.
-        """
+        """Draw many values of u and of one such coordinate, and pick among them and the old."""
         if not len(self.coordinates):
             return position
         generator, chains = np.random.default_rng(seed), position.shape[1]
@@ -49,19 +43,7 @@ class Funnels(NamedTuple):
         scores[:, :1] = (position[moving] - mean) / width
         trials = np.repeat(position[:, None], _TRIES, axis=1)
         trials[moving[0], np.arange(_TRIES)[:, None], moving[1]] = mean + width * scores
-        density = functools.partial(_log_density, draft, tilt)
-        log_odds = np.vstack([density(part) for part in np.split(trials, _TRIES // AT_ONCE, 1)])
-        log_odds += (scores**2).sum(axis=0) / 2 + generator.gumbel(size=log_odds.shape)
-        return trials[:, log_odds.argmax(axis=0), np.arange(chains)]
-
-
-def _log_density(draft: Target, tilt: Tilt, trials: Array) -> Array:
-    size, tries, chains = trials.shape
-    position = devices.spread(trials.reshape(size, -1))
-    packed = measure(draft, position, np.ones((1, tries * chains)), None, np.float64(0))[0]
-    found = unpacked(np.asarray(packed))
-    lift = [tilt.factor(sigma) for sigma in found.sigma.reshape(tries, chains)]
-    return found.log_joint.reshape(tries, chains) + np.log(lift)
+        return picked(draft, tilt, trials, -(scores**2).sum(axis=0) / 2, generator)
 
 
 def find_funnels(problem: Problem, mode: Mode) -> Funnels:

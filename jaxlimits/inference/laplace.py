@@ -179,6 +179,6 @@ def bent(problem: Problem, mode: Mode) -> Problem:
         return problem
     index = 1 + bend.index
     axes = (np.arange(len(whitening.mean))[:, None] == index).astype(float)
-    marginal = np.linalg.norm(whitening.pull(axes), axis=0)
     conditional = 1 / np.linalg.norm(whitening.whiten(whitening.mean[:, None] + axes), axis=0)
-    return problem.changed(bend=bend.fitted(whitening.mean[index], marginal, conditional))
+    fitted = bend.fitted(whitening.mean[index], whitening.widths[index], conditional)
+    return problem.changed(bend=fitted)

@@ -21,6 +21,7 @@ from jaxlimits.numerics.arrays import Array, joined
 _ROUNDS, _MOST_ROUNDS = 2, 4  # of tuning after the first: to settle doubts, and to save time
 _TRIAL, _KEPT_TRIAL = 8192, 2**17
 _FUNNEL_DRAWS = 2**16
+_SMALL_PEAK = 0.05  # a share of the mass that the audit could overlook
 _HOPELESS = 0.01  # a predicted effective share of the sample
 
 
@@ -113,7 +114,10 @@ class MonteCarlo:
         sampler, precision = self.sampler, self.settings.precision
         if self.problem.dimension > DENSE_DIMENSION:
             return f"it is limited to {DENSE_DIMENSION} nuisances"
-        if sampler.joint and (name := self.chains.open_funnel()):
+        if self.chains.peaks.smallest_share < _SMALL_PEAK:
+            return "the posterior has a small, separate peak"
+        if sampler.joint and len(funnels := self.chains.funnels.coordinates):
+            name = self.problem.model.sampled[funnels[0] - 1].name
             return f"{name!r} opens a funnel, along which σ cannot be drawn"
         training, audit = sampler.training(*self.warm), sampler.training(*self.pilot.measured())
         sampler.start(training, np.asarray(self.chains.tuning.whitening.dense))

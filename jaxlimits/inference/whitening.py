@@ -21,6 +21,11 @@ class Whitening:
     def shared(self) -> int:
         return self.dense.shape[1]
 
+    @property
+    def widths(self) -> Array:
+        """Each coordinate's standard deviation."""
+        return np.hypot(np.linalg.norm(self.dense, axis=1), np.pad(self.diagonal, (self.shared, 0)))
+
     def push(self, y: Array) -> Array:
         """M·y."""
         moved = matmul(self.dense, y[: self.shared].astype(self.dense.dtype))

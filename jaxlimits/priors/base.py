@@ -50,6 +50,11 @@ class Prior:
     def proper(self) -> bool:
         return True
 
+    @property
+    def peaks(self) -> list[float]:
+        """The coordinates at which separate peaks may lie, if there can be several."""
+        return []
+
     def order_at_zero(self) -> float:
         """D in P(x < ε) ~ ε^D; infinite if the prior keeps away from zero."""
         return 1.0 if self.lower <= FLOOR and self.upper > 0 else math.inf

@@ -364,6 +364,11 @@ class Mixture(Prior):
     def upper(self) -> Array:
         return self._line[3]
 
+    @property
+    def peaks(self) -> list[float]:
+        centres = (part.chart(np.array(part.peaks or [0.0]))[0] for part in self.components)
+        return self.coordinate(np.concatenate(list(centres))).tolist()
+
     def order_at_zero(self) -> float:
         return min(part.order_at_zero() for part in self.components)
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlimits.inference.chains import advance_group, log_proposal_of
-from jaxlimits.inference.funnels import AT_ONCE, Funnels
+from jaxlimits.inference.funnels import Funnels
 from jaxlimits.inference.hamiltonian import BLOCK, Tilt, Tuning
+from jaxlimits.inference.tries import AT_ONCE
 from jaxlimits.numerics import devices
 from jaxlimits.numerics.arrays import Array
 from jaxlimits.numerics.randomness import new_seed

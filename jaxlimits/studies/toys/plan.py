@@ -79,6 +79,8 @@ def make_plan(toys: Toys, prior: SignalPrior, level: float, settings: Settings) 
         return None
     quiet = Settings(precision=0.005, seed=settings.seed, budget=settings.budget)
     pilot = MonteCarlo(problem, mode, levels, quiet, Clock(quiet))
+    if pilot.chains.peaks:
+        return None
     pilot.pilot.add(4096)
     problem, (limit, _, density) = pilot.problem, pilot.pilot.quantiles()
     centre, linear = _linear_response(pilot)
