@@ -20,7 +20,8 @@ from jaxlimits.numerics.arrays import Array
 
 _APART = 3.0  # posterior widths
 _BARRIER, _NEGLIGIBLE = 2.5, 12.0  # in the log density; in the log mass
-_MOST_PAIRS = 64
+_MOST_PAIRS, _PATTERNS = 64, 8
+_VISIBLE = 1.5  # Poisson errors
 _STEP = 1e-3
 _TOGETHER = int(np.log2(AT_ONCE))
 
@@ -72,9 +73,11 @@ def find_peaks(problem: Problem, mode: Mode) -> Peaks:
     ]
     found: list[Mode] = []
 
-    def explore(start: Start) -> bool:
-        peak = _climbed(problem, mode, start)
-        if peak and all(_separate(problem, peak, other) for other in (mode, *found)):
+    def explore(start: Start, origin: Mode = mode) -> bool:
+        peak = _climbed(problem, origin, start, mode.log_mass - _NEGLIGIBLE)
+        known = np.array([other.whitening.mean for other in (mode, *found)])
+        sums = known + origin.whitening.mean - centre  # two shifts in a row reach these already
+        if peak and _separate(problem, peak, known) and not _among(peak, sums):
             found.append(peak)
             return True
         return False
@@ -86,45 +89,77 @@ def find_peaks(problem: Problem, mode: Mode) -> Peaks:
         for (a, has_a), (b, has_b) in itertools.combinations(zip(mixed, reached, strict=True), 2)
         if a.keys() != b.keys() and not (has_a and has_b)
     )
-    for start in (*itertools.islice(pairs, _MOST_PAIRS), *_mirrors(problem, mode)):
+    sides = _mirrors(problem, mode) + _sign_patterns(problem, mode)
+    for start in (*itertools.islice(pairs, _MOST_PAIRS), *sides):
         explore(start)
+    # `found` grows while this runs, so the search goes on from each new peak.
+    onward = ((start, peak) for peak in found for start in _mirrors(problem, peak))
+    for start, peak in itertools.islice(onward, _MOST_PAIRS):
+        explore(start, peak)
     log_mass = np.array([peak.log_mass for peak in (mode, *found)])
     mass = np.exp(log_mass - log_mass.max())
     shifts = np.reshape([peak.whitening.mean - centre for peak in found], (-1, len(centre)))
     return Peaks(shifts.T, mass[1:] / mass.sum())
 
 
+def _constrained(problem: Problem) -> Array:
+    return np.array([False, *(not p.free for p in problem.model.sampled)])
+
+
 def _mirrors(problem: Problem, mode: Mode) -> list[Start]:
     """The mirror images of pulled nuisances, unless their two variations oppose each other."""
-    centre = mode.whitening.mean
-    constrained = np.array([False, *(not p.free for p in problem.model.sampled)])
-    pulled = np.flatnonzero(constrained & (2 * np.abs(centre) > _APART * mode.whitening.widths))
-    if len(pulled) and isinstance(problem.model, Model):
-        pulled = pulled[~_opposed(problem, mode, pulled)]
+    centre, model = mode.whitening.mean, problem.model
+    far = 2 * np.abs(centre) > _APART * mode.whitening.widths
+    pulled = np.flatnonzero(_constrained(problem) & far)
+    if len(pulled) and isinstance(model, Model):
+        cosine, _ = _variations(problem, model, mode, pulled, centre[pulled])
+        pulled = pulled[np.any(cosine > -0.5, axis=0)]
     return [{i: -centre[i]} for i in pulled.tolist()]
 
 
-def _opposed(problem: Problem, mode: Mode, index: Array) -> Array:
-    """Whether the two sides move the bins apart, both before and after the others respond."""
+def _sign_patterns(problem: Problem, mode: Mode) -> list[Start]:
+    """Starts at ±1 in all the nuisances whose effect turns a corner that the data can see."""
+    model = problem.model
+    shared = np.flatnonzero(_constrained(problem)[: mode.whitening.dense.shape[1]])
+    if not len(shared) or not isinstance(model, Model):
+        return []
+    cosine, size = _variations(problem, model, mode, shared, 1.0)
+    kinked = shared[np.any((cosine > -0.8) & (size > _VISIBLE), axis=0)]
+    if not len(kinked):
+        return []
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (_PATTERNS, len(kinked)))
+    signs[:, :3] = np.array(list(itertools.product([-1, 1], repeat=3)))[:, : len(kinked)]
+    return [dict(zip(kinked.tolist(), row, strict=True)) for row in np.unique(signs, axis=0)]
+
+
+def _variations(
+    problem: Problem, model: Model, mode: Mode, index: Array, reach: Array
+) -> tuple[Array, Array]:
+    """How the bins move from 0 to ±reach: the cosine of the two, and the smaller in Poisson errors.
+
+    The first row is before the other nuisances respond, and the second after.
+    """
     centre, dense = mode.whitening.mean[:, None], mode.whitening.dense
-    own = centre * (np.arange(len(centre))[:, None] == index)
-    trials = centre + np.hstack([0 * centre, -own, -2 * own, _STEP * dense])
+    axes = np.arange(len(centre))[:, None] == index
+    steps = [axes * (side * reach - centre) for side in (0, 1, -1)]
+    trials = centre + np.hstack([0 * centre, *steps, _STEP * dense])
     means = np.nan_to_num(problem.probe(trials).means)
-    mean, counts = means[:, :1].clip(1e-6), problem.model.observed[:, None]
+    mean, counts = means[:, :1].clip(1e-6), model.observed[:, None]
     moved = (means[:, 1:] - means[:, :1]) * np.sqrt(np.maximum(counts, mean)) / mean
-    middle, far, response = np.split(moved, [len(index), 2 * len(index)], axis=1)
-    sides = np.stack([-middle, far - middle])
+    middle, up, down, response = np.split(moved, len(index) * np.arange(1, 4), axis=1)
+    sides = np.stack([up, down]) - middle
     absorbed = response.T @ sides / _STEP
     held = dense[index].T / mode.whitening.widths[index]
     absorbed -= held * (held * absorbed).sum(axis=1, keepdims=True)
     before, taken = (np.einsum("aik,bik->abk", a, a) for a in (sides, absorbed))
     products = np.stack([before, before - taken], axis=2)
-    sizes = np.sqrt(np.maximum(products[0, 0] * products[1, 1], 0))
-    return np.all(products[0, 1] <= -0.5 * sizes, axis=0)
+    sizes = np.sqrt(np.maximum([products[0, 0], products[1, 1]], 0))
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return products[0, 1] / sizes.prod(axis=0), sizes.min(axis=0)
 
 
-def _climbed(problem: Problem, mode: Mode, start: Start) -> Mode | None:
-    position, floor = mode.whitening.mean.copy(), mode.log_mass - _NEGLIGIBLE
+def _climbed(problem: Problem, origin: Mode, start: Start, floor: float) -> Mode | None:
+    position = origin.whitening.mean.copy()
     position[list(start)] = list(start.values())
     if not np.isfinite(problem.probe(position[:, None]).log_joint[0]):
         return None
@@ -132,7 +167,12 @@ def _climbed(problem: Problem, mode: Mode, start: Start) -> Mode | None:
     return peak if peak.log_mass > floor else None
 
 
-def _separate(problem: Problem, first: Mode, second: Mode) -> bool:
-    line = np.linspace(first.whitening.mean, second.whitening.mean, 17, axis=1)
-    height = problem.probe(line).log_joint
-    return bool(height.min() < min(height[0], height[-1]) - _BARRIER)
+def _among(peak: Mode, others: Array) -> bool:
+    return bool(np.linalg.norm(peak.whitening.whiten(others.T), axis=0).min() < _APART)
+
+
+def _separate(problem: Problem, peak: Mode, others: Array) -> bool:
+    """Whether a barrier stands on the line to each of `others` [point, coordinate]."""
+    lines = np.linspace(peak.whitening.mean, others, 17, axis=1).reshape(-1, others.shape[1])
+    height = problem.probe(lines.T).log_joint.reshape(len(others), -1)
+    return bool(np.all(height.min(axis=1) < height[:, [0, -1]].min(axis=1) - _BARRIER))

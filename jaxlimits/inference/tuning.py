@@ -16,6 +16,8 @@ _POINTS = 2048  # in each of the training and validation sets
 # give other levels and priors unbounded weights.
 _SOFTENING = 0.2
 
+Pair = tuple[Array, Array]
+
 
 class Training(NamedTuple):
     """Weighted draws from the posterior. Those of different folds are independent."""
@@ -160,7 +162,7 @@ def _descend(
     # A large eps keeps Adam from amplifying the axes whose gradient is only noise.
     optimiser = optax.adam(0.04, b1=0.6, eps=0.1)
 
-    def step(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], ...]:
+    def step(state: Pair, _: None) -> tuple[Pair, Pair]:
         parameters, moments = state
         gradient, held_out = jax.grad(losses, has_aux=True)(parameters)
         updates, moments = optimiser.update(gradient, moments)
