@@ -4,6 +4,7 @@ Derivatives are finite differences of the program that is compiled anyway. Nothi
 a weight, so nothing here needs to be exact.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +43,9 @@ def _objective(problem: Problem, found: Measurement) -> tuple[Array, Array]:
     return np.nan_to_num(value, nan=-np.inf, neginf=-np.inf), rest
 
 
-def _gauss_newton(problem: Problem, position: Array, hold_sigma: bool) -> tuple[Array, Whitening]:
+def _gauss_newton(
+    problem: Problem, position: Array, held: Sequence[int]
+) -> tuple[Array, Whitening]:
     """The gradient, and the whitening for H = prior + JᵀWJ with local nuisances eliminated."""
     bins = problem.model.local_bins
     shared = len(position) - len(bins)
@@ -80,7 +83,7 @@ def _gauss_newton(problem: Problem, position: Array, hold_sigma: bool) -> tuple[
     softness = local / prior_curvature[shared:]
     effective = 1 / (1 / weight + np.bincount(bins, local * softness, len(weight)))
     hessian = np.diag(prior_curvature[:shared]) + dense.T @ (effective[:, None] * dense)
-    factor = _inverse_root(hessian, hold_sigma, 0.05)
+    factor = _inverse_root(hessian, held, 0.05)
     coupling = -(softness * effective[bins])[:, None] * (dense @ factor)[bins]
     variance = (1 - local * softness * effective[bins]) / prior_curvature[shared:]
     return gradient, Whitening(
@@ -88,7 +91,7 @@ def _gauss_newton(problem: Problem, position: Array, hold_sigma: bool) -> tuple[
     )
 
 
-def _newton(problem: Problem, position: Array, hold_sigma: bool) -> tuple[Array, Whitening]:
+def _newton(problem: Problem, position: Array, held: Sequence[int]) -> tuple[Array, Whitening]:
     """The same from second differences, for a likelihood that has no bins."""
     moves = 10 * _STEP * np.eye(len(position))
     signs = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]])
@@ -100,26 +103,30 @@ def _newton(problem: Problem, position: Array, hold_sigma: bool) -> tuple[Array,
             hessian[i] = -(signs.prod(axis=1) @ values) / (20 * _STEP) ** 2
             gradient[i] = (values[0, i] - values[3, i]) / (40 * _STEP)
     hessian, gradient = (np.nan_to_num(a, posinf=0, neginf=0) for a in (hessian, gradient))
-    return gradient, Whitening(position, _inverse_root(hessian, hold_sigma, 0.25), np.zeros(0))
+    return gradient, Whitening(position, _inverse_root(hessian, held, 0.25), np.zeros(0))
 
 
-def _inverse_root(hessian: Array, hold_sigma: bool, least: float) -> Array:
-    if hold_sigma:
-        hessian[0], hessian[:, 0], hessian[0, 0] = 0, 0, 1e12
+def _inverse_root(hessian: Array, held: Sequence[int], least: float) -> Array:
+    index = [i for i in held if i < len(hessian)]
+    hessian[index], hessian[:, index], hessian[index, index] = 0, 0, 1e12
     values, vectors = np.linalg.eigh(hessian)
     return vectors / np.sqrt(np.maximum(np.abs(values), least))
 
 
 def climb(
-    problem: Problem, position: Array, hold_sigma: bool = False, floor: float = -np.inf
+    problem: Problem,
+    position: Array,
+    held: Sequence[int] = (),
+    floor: float = -np.inf,
+    steps: int = 100,
 ) -> Mode:
     """Damped Newton steps from a position where the posterior is not zero.
 
-    They end early if the mass is sure to stay below `floor`.
+    The shared coordinates in `held` stay put. It ends early if the mass must stay below `floor`.
     """
     curvature = _gauss_newton if isinstance(problem.model, Model) else _newton
-    for _ in range(100):
-        gradient, whitening = curvature(problem, position, hold_sigma)
+    for _ in range(steps):
+        gradient, whitening = curvature(problem, position, held)
         force = whitening.pull(gradient[:, None])
         step = whitening.push(force)
         step *= min(1, 5 / max(np.abs(step).max(), 1e-300))

@@ -5,6 +5,7 @@ cannot reach it. It is found by climbing from where such peaks start: the compon
 prior, and the far side of a systematic whose two variations do not oppose each other.
 """
 
+import dataclasses
 import itertools
 from typing import NamedTuple
 
@@ -74,12 +75,14 @@ def find_peaks(problem: Problem, mode: Mode) -> Peaks:
     found: list[Mode] = []
 
     def explore(start: Start, origin: Mode = mode) -> bool:
-        peak = _climbed(problem, origin, start, mode.log_mass - _NEGLIGIBLE)
-        known = np.array([other.whitening.mean for other in (mode, *found)])
-        sums = known + origin.whitening.mean - centre  # two shifts in a row reach these already
-        if peak and _separate(problem, peak, known) and not _among(peak, sums):
-            found.append(peak)
-            return True
+        known = mode, *found
+        # Two shifts in a row reach these already.
+        sums = np.array([other.whitening.mean for other in known]) + origin.whitening.mean - centre
+        for peak in _climbed(problem, origin, start, mode.log_mass - _NEGLIGIBLE):
+            new = origin is mode or _distance(peak, sums) > _APART
+            if new and all(_separate(problem, peak, other) for other in known):
+                found.append(peak)
+                return True
         return False
 
     reached = [explore(start) for start in mixed]
@@ -118,24 +121,27 @@ def _mirrors(problem: Problem, mode: Mode) -> list[Start]:
 
 
 def _sign_patterns(problem: Problem, mode: Mode) -> list[Start]:
-    """Starts at ±1 in all the nuisances whose effect turns a corner that the data can see."""
+    """Starts at ±1 in the nuisances whose effect turns a corner that the data can see."""
     model = problem.model
     shared = np.flatnonzero(_constrained(problem)[: mode.whitening.dense.shape[1]])
     if not len(shared) or not isinstance(model, Model):
         return []
-    cosine, size = _variations(problem, model, mode, shared, 1.0)
-    kinked = shared[np.any((cosine > -0.8) & (size > _VISIBLE), axis=0)]
-    if not len(kinked):
-        return []
+    cosine, (small, large) = _variations(problem, model, mode, shared, 1.0)
+    turned, one_sided = (cosine > -0.8) & (small > _VISIBLE), large > 3 * small + 2 * _VISIBLE
+    order = np.argsort(-large[1])
+    kinked = shared[order][np.any(turned | one_sided, axis=0)[order]].tolist()
+    alone = [{i: -np.copysign(1.0, mode.whitening.mean[i])} for i in kinked[:_PATTERNS]]
+    if len(kinked) < 2:
+        return alone
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (_PATTERNS, len(kinked)))
     signs[:, :3] = np.array(list(itertools.product([-1, 1], repeat=3)))[:, : len(kinked)]
-    return [dict(zip(kinked.tolist(), row, strict=True)) for row in np.unique(signs, axis=0)]
+    return alone + [dict(zip(kinked, row, strict=True)) for row in np.unique(signs, axis=0)]
 
 
 def _variations(
     problem: Problem, model: Model, mode: Mode, index: Array, reach: Array
 ) -> tuple[Array, Array]:
-    """How the bins move from 0 to ±reach: the cosine of the two, and the smaller in Poisson errors.
+    """How the bins move from 0 to ±reach: the cosine of the two, and their sizes in Poisson errors.
 
     The first row is before the other nuisances respond, and the second after.
     """
@@ -155,24 +161,34 @@ def _variations(
     products = np.stack([before, before - taken], axis=2)
     sizes = np.sqrt(np.maximum([products[0, 0], products[1, 1]], 0))
     with np.errstate(invalid="ignore", divide="ignore"):
-        return products[0, 1] / sizes.prod(axis=0), sizes.min(axis=0)
+        return products[0, 1] / sizes.prod(axis=0), np.sort(sizes, axis=0)
 
 
-def _climbed(problem: Problem, origin: Mode, start: Start, floor: float) -> Mode | None:
+def _climbed(problem: Problem, origin: Mode, start: Start, floor: float) -> list[Mode]:
+    """The peak above a start; then the start with the others settled, which may be a plateau."""
     position = origin.whitening.mean.copy()
     position[list(start)] = list(start.values())
     if not np.isfinite(problem.probe(position[:, None]).log_joint[0]):
-        return None
-    peak = climb(problem, position, floor=floor)
-    return peak if peak.log_mass > floor else None
+        return []
+    settled = climb(problem, position, list(start), steps=2).whitening.mean
+    heights = problem.probe(np.column_stack([settled, origin.whitening.mean])).log_joint
+    plateau = origin._replace(
+        whitening=dataclasses.replace(origin.whitening, mean=settled),
+        log_mass=origin.log_mass + heights[0] - heights[1],
+    )
+    peak = climb(problem, settled, floor=floor)
+    return [peak] * (peak.log_mass > floor) + [plateau] * bool(plateau.log_mass > floor + 3)
 
 
-def _among(peak: Mode, others: Array) -> bool:
-    return bool(np.linalg.norm(peak.whitening.whiten(others.T), axis=0).min() < _APART)
+def _distance(peak: Mode, others: Array) -> float:
+    """From a peak to the nearest of `others` [point, coordinate], in its widths on one axis."""
+    return (np.abs(others - peak.whitening.mean) / peak.whitening.widths).max(axis=1).min()
 
 
-def _separate(problem: Problem, peak: Mode, others: Array) -> bool:
-    """Whether a barrier stands on the line to each of `others` [point, coordinate]."""
-    lines = np.linspace(peak.whitening.mean, others, 17, axis=1).reshape(-1, others.shape[1])
-    height = problem.probe(lines.T).log_joint.reshape(len(others), -1)
-    return bool(np.all(height.min(axis=1) < height[:, [0, -1]].min(axis=1) - _BARRIER))
+def _separate(problem: Problem, peak: Mode, other: Mode) -> bool:
+    """Whether a barrier stands between them, or a plateau that chains are slow to cross."""
+    if _distance(other, peak.whitening.mean[None]) > 2 * _APART:
+        return True
+    line = np.linspace(peak.whitening.mean, other.whitening.mean, 17, axis=1)
+    height = problem.probe(line).log_joint
+    return bool(height.min() < min(height[0], height[-1]) - _BARRIER)

@@ -41,7 +41,7 @@ def _masses(problem: Problem, mode: Mode, direction: int) -> list[float]:
         if not np.isfinite(values.max()):
             return [*masses, -np.inf] if masses else [0.0, -np.inf]
         floor = max(masses, default=-np.inf) + 1.5 * _NEGLIGIBLE
-        found = climb(held, trials[:, np.argmax(values)], hold_sigma=True, floor=floor)
+        found = climb(held, trials[:, np.argmax(values)], held=[0], floor=floor)
         previous, position = position, found.whitening.mean
         masses.append(found.log_mass)
         if masses[-1] < floor:
