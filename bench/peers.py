@@ -172,8 +172,9 @@ def hmc_steps(name):
     )
     ours.warm_up()
     steps, dense = int(ours.tuning.steps), ours.tuning.whitening.dense
+    draft = jax.device_get(task.draft)
     kernel = blackjax.hmc(
-        lambda x: task.draft.log_joint(x[:, None])[0][0],
+        lambda x: draft.log_joint(x[:, None])[0][0],
         float(ours.step_size),
         dense @ dense.T,
         steps,

@@ -142,7 +142,7 @@ class Problem:
         if self.rule in (rules.EXACT, rules.GENERAL):
             return devices.batch_size(self.width * 16, 64, 256)
         # Importance sampling takes its error from within a batch, so that must stay large.
-        smallest = 16 if self.dimension > DENSE_DIMENSION else 128
+        smallest = 32 if self.dimension > DENSE_DIMENSION else 128
         return devices.batch_size(self.width, smallest, 1024 if self.width < 100 else 512)
 
     def measure_batch(self, position: Array, cuts: Array) -> tuple[Array, Array]:
