@@ -61,7 +61,7 @@ def gaps(names):
             2 * problem.dimension + len(likelihood.yields.nominal) + 2 * len(likelihood.counts)
         )
         floor = max(products / multiplications + logs / logarithms, moved / bandwidth)
-        count = problem.batch * (32 if problem.width < 1000 else 4)
+        count = problem.batch * 32
         position = 0.3 * np.random.default_rng(0).standard_normal((problem.dimension + 1, count))
         spent = warm(lambda p=problem, z=position: p.measure(z, np.ones(1)))[1] / count
         size = sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(likelihood)) / 1e6
