@@ -149,7 +149,12 @@ def test_toys_without_nuisances():
 
 @pytest.mark.parametrize(
     ("by_chains", "ensemble"),
-    [(False, "prior"), (True, "prior"), (False, "auxiliary")],
+    [
+        (False, "prior"),
+        (True, "prior"),
+        (False, "auxiliary"),
+        pytest.param(True, "auxiliary", marks=thorough),
+    ],
 )
 def test_each_toy_limit_is_right(higgs, x64, monkeypatch, by_chains, ensemble):
     from jaxlimits.inference.settings import Settings

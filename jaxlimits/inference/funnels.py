@@ -49,7 +49,7 @@ class Funnels(NamedTuple):
 def find_funnels(problem: Problem, mode: Mode) -> Funnels:
     """The constrained coordinates along which a bin's mean grows faster than a parabola."""
     whitening = mode.whitening
-    index = 1 + np.flatnonzero([not p.free for p in problem.model.sampled[: whitening.shared - 1]])
+    index = problem.constrained[problem.constrained < whitening.shared]
     moves = np.zeros((len(whitening.mean), 4, len(index)))
     moves[index, :, np.arange(len(index))] = np.array([0.5, -0.5, 1, -1]) * _FAR
     positions = np.hstack([0 * whitening.mean[:, None], *moves.swapaxes(0, 1)])
@@ -60,7 +60,7 @@ def find_funnels(problem: Problem, mode: Mode) -> Funnels:
         near, far = np.nan_to_num(change, nan=np.inf).max(axis=0).reshape(2, 2, -1)
         explosive = (far > 6 * near.max(axis=0)) & (far > 5)
     side, found = np.nonzero(explosive)
-    spread = _SIGMA_WIDTH * np.linalg.norm(whitening.dense[0])
+    spread = _SIGMA_WIDTH * whitening.widths[0]
     return Funnels(
         index[found],
         np.column_stack([0 * side + whitening.mean[0] + spread / 2, _OUTWARD * (1 - 2 * side)]),

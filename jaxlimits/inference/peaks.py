@@ -20,8 +20,9 @@ from jaxlimits.model.model import Model
 from jaxlimits.numerics.arrays import Array
 
 _APART = 3.0  # posterior widths
-_BARRIER, _NEGLIGIBLE = 2.5, 12.0  # in the log density; in the log mass
-_MOST_PAIRS, _PATTERNS = 64, 8
+_BARRIER = 2.5  # in the log density
+_NEGLIGIBLE, _NEGLIGIBLE_PLATEAU = 12.0, 9.0  # in the log mass
+_MOST_STARTS, _PATTERNS = 64, 8
 _VISIBLE = 1.5  # Poisson errors
 _STEP = 1e-3
 _TOGETHER = int(np.log2(AT_ONCE))
@@ -78,7 +79,7 @@ def find_peaks(problem: Problem, mode: Mode) -> Peaks:
         known = mode, *found
         # Two shifts in a row reach these already.
         sums = np.array([other.whitening.mean for other in known]) + origin.whitening.mean - centre
-        for peak in _climbed(problem, origin, start, mode.log_mass - _NEGLIGIBLE):
+        for peak in _climbed(problem, origin, start, mode.log_mass):
             new = origin is mode or _distance(peak, sums) > _APART
             if new and all(_separate(problem, peak, other) for other in known):
                 found.append(peak)
@@ -93,11 +94,11 @@ def find_peaks(problem: Problem, mode: Mode) -> Peaks:
         if a.keys() != b.keys() and not (has_a and has_b)
     )
     sides = _mirrors(problem, mode) + _sign_patterns(problem, mode)
-    for start in (*itertools.islice(pairs, _MOST_PAIRS), *sides):
+    for start in (*itertools.islice(pairs, _MOST_STARTS), *sides):
         explore(start)
     # `found` grows while this runs, so the search goes on from each new peak.
     onward = ((start, peak) for peak in found for start in _mirrors(problem, peak))
-    for start, peak in itertools.islice(onward, _MOST_PAIRS):
+    for start, peak in itertools.islice(onward, _MOST_STARTS):
         explore(start, peak)
     log_mass = np.array([peak.log_mass for peak in (mode, *found)])
     mass = np.exp(log_mass - log_mass.max())
@@ -105,15 +106,11 @@ def find_peaks(problem: Problem, mode: Mode) -> Peaks:
     return Peaks(shifts.T, mass[1:] / mass.sum())
 
 
-def _constrained(problem: Problem) -> Array:
-    return np.array([False, *(not p.free for p in problem.model.sampled)])
-
-
 def _mirrors(problem: Problem, mode: Mode) -> list[Start]:
     """The mirror images of pulled nuisances, unless their two variations oppose each other."""
     centre, model = mode.whitening.mean, problem.model
     far = 2 * np.abs(centre) > _APART * mode.whitening.widths
-    pulled = np.flatnonzero(_constrained(problem) & far)
+    pulled = problem.constrained[far[problem.constrained]]
     if len(pulled) and isinstance(model, Model):
         cosine, _ = _variations(problem, model, mode, pulled, centre[pulled])
         pulled = pulled[np.any(cosine > -0.5, axis=0)]
@@ -123,7 +120,7 @@ def _mirrors(problem: Problem, mode: Mode) -> list[Start]:
 def _sign_patterns(problem: Problem, mode: Mode) -> list[Start]:
     """Starts at ±1 in the nuisances whose effect turns a corner that the data can see."""
     model = problem.model
-    shared = np.flatnonzero(_constrained(problem)[: mode.whitening.dense.shape[1]])
+    shared = problem.constrained[problem.constrained < mode.whitening.shared]
     if not len(shared) or not isinstance(model, Model):
         return []
     cosine, (small, large) = _variations(problem, model, mode, shared, 1.0)
@@ -164,7 +161,7 @@ def _variations(
         return products[0, 1] / sizes.prod(axis=0), np.sort(sizes, axis=0)
 
 
-def _climbed(problem: Problem, origin: Mode, start: Start, floor: float) -> list[Mode]:
+def _climbed(problem: Problem, origin: Mode, start: Start, log_mass: float) -> list[Mode]:
     """The peak above a start; then the start with the others settled, which may be a plateau."""
     position = origin.whitening.mean.copy()
     position[list(start)] = list(start.values())
@@ -176,8 +173,9 @@ def _climbed(problem: Problem, origin: Mode, start: Start, floor: float) -> list
         whitening=dataclasses.replace(origin.whitening, mean=settled),
         log_mass=origin.log_mass + heights[0] - heights[1],
     )
-    peak = climb(problem, settled, floor=floor)
-    return [peak] * (peak.log_mass > floor) + [plateau] * bool(plateau.log_mass > floor + 3)
+    peak = climb(problem, settled, floor=log_mass - _NEGLIGIBLE)
+    candidates = (peak, _NEGLIGIBLE), (plateau, _NEGLIGIBLE_PLATEAU)
+    return [found for found, depth in candidates if found.log_mass > log_mass - depth]
 
 
 def _distance(peak: Mode, others: Array) -> float:

@@ -114,6 +114,11 @@ class Problem:
         return self.dimension <= (2 if self.concave else 1)
 
     @functools.cached_property
+    def constrained(self) -> Array:
+        """The coordinates of the nuisances that are not free factors, shared ones first."""
+        return 1 + np.flatnonzero([not p.free for p in self.model.sampled])
+
+    @functools.cached_property
     def draft(self) -> Target:
         return dataclasses.replace(self.target, likelihood=devices.resident(self.model.draft))
 
