@@ -41,9 +41,13 @@ class Funnels(NamedTuple):
         mean, width = self.means[which].T[:, None], self.widths[which].T[:, None]
         scores = generator.standard_normal((2, _TRIES, chains))
         scores[:, :1] = (position[moving] - mean) / width
+        # σ grows as fast as the factor, so u needs far heavier tails than a normal's.
+        scores[0, 0] = np.arcsinh(scores[0, 0])
+        log_proposal = -(scores**2).sum(axis=0) / 2 - np.log(np.cosh(scores[0]))
+        scores[0] = np.sinh(scores[0])
         trials = np.repeat(position[:, None], _TRIES, axis=1)
         trials[moving[0], np.arange(_TRIES)[:, None], moving[1]] = mean + width * scores
-        return picked(draft, tilt, trials, -(scores**2).sum(axis=0) / 2, generator)
+        return picked(draft, tilt, trials, log_proposal, generator)
 
 
 def find_funnels(problem: Problem, mode: Mode) -> Funnels:
